@@ -1,0 +1,1 @@
+//! The API server: HTTP in, one request pipeline, discovery.

@@ -1,0 +1,1 @@
+//! A Kubernetes API client, in process or over HTTP/2.

@@ -1,0 +1,1 @@
+//! The built-in controllers: pure planners with thin drivers.

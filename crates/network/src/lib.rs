@@ -1,0 +1,1 @@
+//! Pod links, routes and Services, over netlink.

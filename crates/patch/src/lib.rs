@@ -1,0 +1,1 @@
+//! The four patch kinds and managed fields.

@@ -1,0 +1,1 @@
+//! Quantities, selectors, names, field paths, Status errors and feature gates.

@@ -1,0 +1,1 @@
+//! Shared caches, work queues and event recording.

@@ -1,0 +1,1 @@
+//! The API catalog, and the codecs that follow from a schema alone.

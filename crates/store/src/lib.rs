@@ -1,0 +1,1 @@
+//! Revisions, compare-and-swap, and lists and watches from memory.

@@ -1,0 +1,3 @@
+//! Project chores: code generation, checks and benchmarks.
+
+fn main() {}
