@@ -1,1 +1,15 @@
-//! Who is asking, and whether they may.
+//! Who is asking, and whether they may. No I/O: the API server supplies certificates, headers and RBAC objects.
+
+mod access;
+mod certificate;
+mod default_policy;
+mod impersonation;
+mod rbac;
+mod user;
+
+pub use access::Access;
+pub use certificate::ClientCertificate;
+pub use default_policy::default_policy;
+pub use impersonation::{Impersonation, MissingUser};
+pub use rbac::Rbac;
+pub use user::{Identity, MASTERS_GROUP, UserInfo};
