@@ -1,1 +1,26 @@
-//! Shared caches, work queues and event recording.
+//! Shared caches, work queues and event recording: what every component that reacts to the API is built from.
+//!
+//! Nothing here polls. A [`Controller`] wakes on a change that a [`Cache`] saw, or at a deadline that it set.
+
+mod backoff;
+mod cache;
+mod correlator;
+mod driver;
+mod meta;
+mod meta_cache;
+mod queue;
+mod recorder;
+mod reflector;
+mod sharing;
+mod table;
+pub mod views;
+
+pub use backoff::Backoff;
+pub use cache::{Cache, Caches, Index, View};
+pub use driver::{Controller, Pass, drive};
+pub use keelson_client::Clients;
+pub use meta::{Annotated, Key, Meta, MetadataOnly, OwnerReference};
+pub use meta_cache::MetaCache;
+pub use queue::WorkQueue;
+pub use recorder::{ObjectRef, Recorder};
+pub use table::{IndexKeys, Object};

@@ -1,0 +1,132 @@
+//! Runs a controller: hands it keys, retries its failures, and keeps it from planning on stale caches.
+
+use std::fmt::Display;
+use std::hash::Hash;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use futures_util::FutureExt;
+use keelson_client::{Error, Reply, Result};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Key, Meta, MetaCache, MetadataOnly, WorkQueue};
+
+/// How long a key waits for its caches to show its writes. Only a broken watch takes this long.
+const WRITES_DEADLINE: Duration = Duration::from_secs(300);
+/// About a second of retries. Races resolve sooner, and are not worth a warning.
+const FAILURES_BEFORE_WARNING: u32 = 9;
+
+/// Brings the objects behind a key to their wanted state.
+pub trait Controller: Send + Sync + 'static {
+    /// What is queued.
+    type Key: Clone + Eq + Hash + Display + Send + Sync + 'static;
+    /// Names the controller in logs.
+    const NAME: &'static str;
+    /// How many keys are worked on at once. A worker mostly waits for the disk, which commits many writes as one.
+    const WORKERS: usize = 32;
+
+    /// The caches that must be filled before the first pass.
+    fn caches(&self) -> Vec<&MetaCache>;
+
+    /// Makes one pass over a key, telling `pass` of each write. An error is retried with back-off.
+    fn reconcile(&self, key: &Self::Key, pass: &mut Pass) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// What one pass over a key leaves to wait for.
+#[derive(Default)]
+pub struct Pass {
+    revisions: Vec<(MetaCache, u64)>,
+    deletions: Vec<(MetaCache, Key, CompactString)>,
+    again_after: Option<Duration>,
+}
+
+impl Pass {
+    /// Holds the key until `cache` shows the write that `reply` answered. The object must match its selectors.
+    ///
+    /// Returns the written object's metadata.
+    pub fn wrote(&mut self, cache: &MetaCache, reply: &Reply) -> Result<Meta> {
+        let meta = reply.json::<MetadataOnly>()?.meta;
+        // A write that changed nothing answers with an old revision, and leaves nothing to wait for.
+        let cached = cache.object(&meta.namespace, &meta.name);
+        if cached.is_some_and(|cached| cached.metadata().resource_version == meta.resource_version) {
+            return Ok(meta);
+        }
+        match self.revisions.iter_mut().find(|(known, _)| known.resource() == cache.resource()) {
+            Some((_, revision)) => *revision = meta.resource_version.max(*revision),
+            None => self.revisions.push((cache.clone(), meta.resource_version)),
+        }
+        Ok(meta)
+    }
+
+    /// Holds the key until `cache` shows the object as gone or terminating.
+    pub fn deleted(&mut self, cache: &MetaCache, object: &Meta) {
+        self.deletions.push((cache.clone(), object.key(), object.uid.clone()));
+    }
+
+    /// Asks for another pass after `delay` at the latest.
+    pub fn again_after(&mut self, delay: Duration) {
+        self.again_after = Some(self.again_after.map_or(delay, |earlier| earlier.min(delay)));
+    }
+
+    async fn writes_seen(&self) {
+        for (cache, revision) in &self.revisions {
+            cache.reached(*revision).await;
+        }
+        for (cache, key, uid) in &self.deletions {
+            let seen = |_| {
+                let object = cache.object(&key.namespace, &key.name);
+                object.is_none_or(|object| object.metadata().uid != *uid || object.metadata().is_terminating())
+            };
+            cache.until(seen).await;
+        }
+    }
+}
+
+/// Works through `queue` until `stop`.
+pub async fn drive<C: Controller>(controller: C, queue: WorkQueue<C::Key>, stop: CancellationToken) {
+    let controller = Arc::new(controller);
+    let workers = Arc::new(Semaphore::new(C::WORKERS));
+    let dispatch = async {
+        for cache in controller.caches() {
+            cache.synced().await;
+        }
+        while let Ok(worker) = workers.clone().acquire_owned().await {
+            let work = Box::pin(work(controller.clone(), queue.clone(), queue.next().await, worker));
+            tokio::spawn(stop.clone().run_until_cancelled_owned(work));
+        }
+    };
+    stop.run_until_cancelled(dispatch).await;
+}
+
+async fn work<C: Controller>(controller: Arc<C>, queue: WorkQueue<C::Key>, key: C::Key, worker: OwnedSemaphorePermit) {
+    let mut pass = Pass::default();
+    // A key that was never given back would never be worked on again.
+    let outcome = AssertUnwindSafe(controller.reconcile(&key, &mut pass)).catch_unwind().await;
+    let outcome = outcome.unwrap_or_else(|_| Err(Error::Request("the controller panicked".to_owned())));
+    drop(worker);
+    if let Some(delay) = pass.again_after {
+        queue.add_after(key.clone(), delay);
+    }
+    if tokio::time::timeout(WRITES_DEADLINE, pass.writes_seen()).await.is_err() {
+        tracing::warn!("{} never saw its own writes for {key}", C::NAME);
+        queue.add(key.clone());
+    }
+    if pass.revisions.iter().any(|(cache, revision)| cache.skipped_to(*revision)) {
+        queue.add(key.clone());
+    }
+    match outcome {
+        Ok(()) => queue.done(key),
+        Err(error) => report(C::NAME, &key, &error, queue.failed(key.clone())),
+    }
+}
+
+fn report(controller: &str, key: &dyn Display, error: &Error, failures: u32) {
+    if failures == FAILURES_BEFORE_WARNING && !error.is_conflict() {
+        tracing::warn!("{controller} cannot reconcile {key}, and will keep trying: {error}");
+    } else {
+        tracing::debug!("{controller} cannot reconcile {key}: {error}");
+    }
+}

@@ -1,0 +1,246 @@
+//! What the controllers and the scheduler read of a pod. A cluster may cache 150,000 of these.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use jiff::Timestamp;
+use keelson_client::Resource;
+use keelson_rules::{PodNeeds, Protocol};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::sharing::Sharing;
+use crate::{Annotated, Meta, View};
+
+static NEEDS: Sharing<Arc<PodNeeds>> = Sharing::new();
+static PORTS: Sharing<Arc<[NamedPort]>> = Sharing::new();
+
+/// A pod. The parts that a workload's pods have in common are usually one allocation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodView {
+    pub meta: Meta,
+    /// Empty until the pod is scheduled.
+    pub node_name: CompactString,
+    pub needs: Arc<PodNeeds>,
+    /// The ports of its containers, then those of its sidecars.
+    pub named_ports: Arc<[NamedPort]>,
+    /// Present if the spec gives both a hostname and a subdomain.
+    pub dns_name: Option<Box<DnsName>>,
+    pub phase: PodPhase,
+    pub addresses: Box<[IpAddr]>,
+    /// When the Ready condition became true; `None` while it is not.
+    pub ready_since: Option<Timestamp>,
+    /// The PodScheduled condition, while it is not true.
+    pub unscheduled: Option<Box<Unscheduled>>,
+    /// The most restarts of any container, and of any init container.
+    pub restarts: (u32, u32),
+    /// Among a ReplicaSet's pods, the cheapest is deleted first.
+    pub deletion_cost: i32,
+}
+
+/// `status.phase`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum PodPhase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+/// A container port that a Service can target by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct NamedPort {
+    pub name: CompactString,
+    pub protocol: Protocol,
+    #[serde(rename = "containerPort")]
+    pub port: u16,
+}
+
+/// A pod's name within the headless Service that `subdomain` names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DnsName {
+    pub hostname: CompactString,
+    pub subdomain: CompactString,
+}
+
+/// Why a pod has no node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unscheduled {
+    pub reason: CompactString,
+    pub message: String,
+}
+
+impl PodView {
+    /// Whether the Ready condition is true.
+    pub fn is_ready(&self) -> bool {
+        self.ready_since.is_some()
+    }
+
+    /// Whether its containers have ended for good.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    /// Whether it counts as a replica: neither finished nor being deleted.
+    pub fn is_active(&self) -> bool {
+        !self.is_finished() && !self.meta.is_terminating()
+    }
+}
+
+impl View for PodView {
+    const RESOURCE: Resource = Resource::PODS;
+
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+#[derive(Deserialize)]
+struct Pod<'a> {
+    metadata: Annotated<Annotations>,
+    #[serde(borrow)]
+    spec: &'a RawValue,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(default, rename = "controller.kubernetes.io/pod-deletion-cost")]
+    deletion_cost: CompactString,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    node_name: CompactString,
+    hostname: CompactString,
+    subdomain: CompactString,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    ports: Vec<NamedPort>,
+    restart_policy: CompactString,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: PodPhase,
+    #[serde(rename = "podIPs")]
+    pod_ips: Vec<PodIp>,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodIp {
+    ip: CompactString,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    r#type: CompactString,
+    status: CompactString,
+    reason: CompactString,
+    message: String,
+    /// Left as text, since only one condition's time is wanted.
+    last_transition_time: Option<CompactString>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerStatus {
+    restart_count: i32,
+}
+
+/// Reads only from JSON text, not from a `Value`.
+impl<'de> Deserialize<'de> for PodView {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Pod { metadata, spec, status } = Pod::deserialize(deserializer)?;
+        let needs: PodNeeds = serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
+        let Spec { node_name, hostname, subdomain, containers, init_containers } =
+            serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
+
+        let sidecars = init_containers.into_iter().filter(|container| container.restart_policy == "Always");
+        let ports = containers.into_iter().chain(sidecars).flat_map(|container| container.ports);
+        let condition = |name: &str| status.conditions.iter().find(|condition| condition.r#type == name);
+        let since = |ready: &Condition| ready.last_transition_time.as_ref().and_then(|time| time.parse().ok());
+        let why =
+            |unmet: &Condition| Box::new(Unscheduled { reason: unmet.reason.clone(), message: unmet.message.clone() });
+        Ok(Self {
+            meta: metadata.meta,
+            node_name,
+            needs: NEEDS.share(Arc::new(needs)),
+            named_ports: PORTS.share(ports.filter(|port| !port.name.is_empty()).collect()),
+            dns_name: (!hostname.is_empty() && !subdomain.is_empty())
+                .then(|| Box::new(DnsName { hostname, subdomain })),
+            phase: status.phase,
+            addresses: status.pod_ips.iter().filter_map(|address| address.ip.parse().ok()).collect(),
+            ready_since: condition("Ready")
+                .filter(|ready| ready.status == "True")
+                .map(|ready| since(ready).unwrap_or_default()),
+            unscheduled: condition("PodScheduled").filter(|scheduled| scheduled.status != "True").map(why),
+            restarts: (most_restarts(&status.container_statuses), most_restarts(&status.init_container_statuses)),
+            deletion_cost: metadata.annotations.deletion_cost.parse().unwrap_or_default(),
+        })
+    }
+}
+
+fn most_restarts(containers: &[ContainerStatus]) -> u32 {
+    containers.iter().map(|container| container.restart_count.unsigned_abs()).max().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(name: &str) -> PodView {
+        let pod = json!({
+            "metadata": {"name": name, "resourceVersion": "7", "creationTimestamp": null, "labels": {"app": "web"},
+                "annotations": {"controller.kubernetes.io/pod-deletion-cost": "-3", "other": "x"},
+                "ownerReferences": [{"kind": "ReplicaSet", "name": "web", "uid": "u", "controller": true}]},
+            "spec": {"nodeName": name, "hostname": "h", "subdomain": "s",
+                "initContainers": [{"ports": [{"name": "init", "containerPort": 1}]},
+                    {"restartPolicy": "Always", "ports": [{"name": "side", "containerPort": 2}]}],
+                "containers": [{"ports": [{"containerPort": 3}, {"name": "http", "containerPort": 80}]}]},
+            "status": {"phase": "Running", "podIPs": [{"ip": "10.0.0.1"}],
+                "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": "1970-01-01T00:01:00Z"},
+                    {"type": "PodScheduled", "status": "True", "lastTransitionTime": null}],
+                "containerStatuses": [{"restartCount": 1}, {"restartCount": 4}]},
+        });
+        serde_json::from_str(&pod.to_string()).unwrap()
+    }
+
+    #[test]
+    fn reads_what_controllers_need() {
+        let pod = pod("a");
+        let ports: Vec<_> = pod.named_ports.iter().map(|port| (port.name.as_str(), port.port)).collect();
+        assert_eq!(ports, [("http", 80), ("side", 2)]);
+        assert_eq!((pod.meta.resource_version, pod.deletion_cost, pod.restarts), (7, -3, (4, 0)));
+        assert_eq!((pod.ready_since.map(Timestamp::as_second), pod.unscheduled), (Some(60), None));
+        assert_eq!(*pod.addresses, [IpAddr::from([10, 0, 0, 1])]);
+    }
+
+    #[test]
+    fn is_small_and_shares_what_siblings_have_in_common() {
+        assert!(size_of::<PodView>() <= 320, "{} bytes", size_of::<PodView>());
+        let (a, b) = (pod("a"), pod("b"));
+        assert!(Arc::ptr_eq(&a.needs, &b.needs) && Arc::ptr_eq(&a.meta.owners, &b.meta.owners));
+    }
+}
