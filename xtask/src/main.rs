@@ -1,3 +1,26 @@
 //! Project chores: code generation, checks and benchmarks.
 
-fn main() {}
+mod catalog;
+mod licences;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Rewrites the API catalog from Kubernetes' Go declarations
+    Catalog {
+        /// Holds checkouts named api, apimachinery, apiextensions-apiserver, kube-aggregator and metrics
+        path: std::path::PathBuf,
+    },
+    /// Checks the licence of every dependency
+    Licences,
+}
+
+fn main() -> Result<()> {
+    match Chore::parse() {
+        Chore::Catalog { path } => catalog::generate(&path),
+        Chore::Licences => licences::check(),
+    }
+}

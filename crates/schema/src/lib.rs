@@ -1,1 +1,14 @@
-//! The API catalog, and the codecs that follow from a schema alone.
+//! The API catalog, and what follows from a schema alone: normal form, defaults, JSON, YAML and protobuf.
+
+mod catalog;
+mod error;
+pub mod json;
+mod normal;
+mod path;
+pub mod protobuf;
+mod time;
+pub mod yaml;
+
+pub use catalog::{Builder, Catalog, Fact, Field, FieldSpec, Layout, ListType, Shape, Type, TypeId};
+pub use error::{Error, MAX_DEPTH};
+pub use normal::{Report, apply_defaults, normalize};

@@ -1,0 +1,67 @@
+//! YAML as kubectl reads and writes it: version 1.1 scalars, turned into JSON.
+
+mod read;
+mod scalar;
+mod write;
+
+use std::borrow::Cow;
+
+pub use write::encode;
+
+use crate::Error;
+use crate::json::{self, Decoded};
+
+/// Decodes a request body: its first document, or `null` if it has none.
+pub fn decode(bytes: &[u8]) -> Result<Decoded, Error> {
+    let text = text(bytes)?;
+    let first = match json_documents(&text) {
+        Some(documents) => documents.into_iter().next(),
+        None => read::Documents::new(&text).next_document()?,
+    };
+    Ok(first.unwrap_or_default())
+}
+
+/// Decodes a manifest file: every document that is not empty. The file may also be a series of JSON objects.
+pub fn decode_all(bytes: &[u8]) -> Result<Vec<Decoded>, Error> {
+    let text = text(bytes)?;
+    if let Some(documents) = json_documents(&text) {
+        return Ok(documents);
+    }
+    let mut reader = read::Documents::new(&text);
+    let mut documents = Vec::new();
+    while let Some(document) = reader.next_document()? {
+        if !document.value.is_null() {
+            documents.push(document);
+        }
+    }
+    Ok(documents)
+}
+
+/// Most clients send JSON even where YAML is allowed, and that parser is many times faster.
+fn json_documents(text: &str) -> Option<Vec<Decoded>> {
+    let mut documents = text.trim_start().starts_with('{').then(|| json::decode_stream(text).ok())??;
+    documents.iter_mut().for_each(|document| scalar::shorten_floats(&mut document.value));
+    Some(documents)
+}
+
+/// UTF-8, or UTF-16 after a byte order mark, without the mark.
+fn text(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+    let invalid = |before: &[u8], encoding: &str| Error::Yaml {
+        line: 1 + before.iter().filter(|byte| **byte == b'\n').count(),
+        problem: format!("invalid {encoding}"),
+    };
+    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes {
+        [0xFF, 0xFE, rest @ ..] => (u16::from_le_bytes, rest),
+        [0xFE, 0xFF, rest @ ..] => (u16::from_be_bytes, rest),
+        _ => {
+            let text = std::str::from_utf8(bytes).map_err(|error| invalid(&bytes[..error.valid_up_to()], "UTF-8"))?;
+            return Ok(text.strip_prefix('\u{FEFF}').unwrap_or(text).into());
+        }
+    };
+    let (units, odd_byte) = rest.as_chunks();
+    let mut text = String::with_capacity(units.len());
+    for character in char::decode_utf16(units.iter().copied().map(unit)) {
+        text.push(character.map_err(|_| invalid(text.as_bytes(), "UTF-16"))?);
+    }
+    if odd_byte.is_empty() { Ok(text.into()) } else { Err(invalid(text.as_bytes(), "UTF-16")) }
+}
