@@ -1,0 +1,33 @@
+//! What can go wrong with keys, certificates and kubeconfig files.
+
+use std::io;
+use std::path::PathBuf;
+
+/// A failure to load, make or check a credential.
+#[derive(Debug, thiserror::Error)]
+pub enum PkiError {
+    #[error("cannot read {}", file.display())]
+    Read { file: PathBuf, source: io::Error },
+
+    #[error("cannot write {}", file.display())]
+    Write { file: PathBuf, source: io::Error },
+
+    #[error(
+        "{} {fault}; restore it from a backup, or remove its folder to start with new keys, \
+         which ends every kubeconfig and token of this cluster",
+        file.display()
+    )]
+    Damaged { file: PathBuf, fault: &'static str },
+
+    #[error("{} is not a usable kubeconfig: {reason}", file.display())]
+    Kubeconfig { file: PathBuf, reason: String },
+
+    #[error("no valid PEM {0} was found")]
+    Pem(&'static str),
+
+    #[error("cannot issue a certificate")]
+    Issue(#[from] rcgen::Error),
+
+    #[error("the certificate or key was refused")]
+    Tls(#[from] rustls::Error),
+}
