@@ -1,1 +1,135 @@
-//! OpenAPI documents for the served API.
+//! OpenAPI v3 documents for the served API. Each is built when it is first asked for.
+
+mod descriptions;
+mod models;
+mod paths;
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use keelson_primitives::GIT_VERSION;
+use serde_json::{Map, Value, json};
+
+use models::Models;
+use paths::Paths;
+
+/// A served resource of a built-in kind. The core group is `""`.
+#[derive(Clone, Debug, Hash)]
+pub struct Resource {
+    pub group: String,
+    pub version: String,
+    pub plural: String,
+    pub kind: String,
+    pub namespaced: bool,
+    /// As in discovery: `get`, `list`, `deletecollection` and so on.
+    pub verbs: Vec<String>,
+    pub subresources: Vec<Subresource>,
+}
+
+/// A subresource, with the group, version and kind that discovery gives for it.
+#[derive(Clone, Debug, Hash)]
+pub struct Subresource {
+    pub name: String,
+    pub group: String,
+    pub version: String,
+    pub kind: String,
+    pub verbs: Vec<String>,
+}
+
+/// A JSON document.
+#[derive(Clone, Debug)]
+pub struct Document {
+    pub bytes: Bytes,
+    /// Changes whenever the contents do. It is the ETag, and the `hash` in the index's URLs.
+    pub hash: String,
+}
+
+/// The documents for a set of resources.
+pub struct OpenApi {
+    /// By path below `/openapi/v3/`.
+    group_versions: BTreeMap<String, GroupVersion>,
+    index: OnceLock<Document>,
+}
+
+#[derive(Default)]
+struct GroupVersion {
+    resources: Vec<Resource>,
+    document: OnceLock<Document>,
+}
+
+impl OpenApi {
+    /// Only sorts the resources by group version.
+    pub fn new(resources: Vec<Resource>) -> OpenApi {
+        let mut group_versions = BTreeMap::<_, GroupVersion>::new();
+        for resource in resources {
+            let path = match resource.group.as_str() {
+                "" => format!("api/{}", resource.version),
+                group => format!("apis/{group}/{}", resource.version),
+            };
+            group_versions.entry(path).or_default().resources.push(resource);
+        }
+        OpenApi { group_versions, index: OnceLock::new() }
+    }
+
+    /// The answer to `/openapi/v3`. It builds none of the documents that it lists.
+    pub fn index(&self) -> &Document {
+        self.index.get_or_init(|| {
+            let entries = self.group_versions.iter().map(|(path, group_version)| {
+                let url = format!("/openapi/v3/{path}?hash={}", hash(&group_version.resources));
+                (path.clone(), json!({ "serverRelativeURL": url }))
+            });
+            let bytes = to_bytes(&json!({ "paths": entries.collect::<Map<_, _>>() }));
+            Document { hash: hash(&bytes), bytes }
+        })
+    }
+
+    /// The answer to `/openapi/v3/PATH`, where `path` is `api/v1` or `apis/GROUP/VERSION`.
+    pub fn document(&self, path: &str) -> Option<&Document> {
+        let GroupVersion { resources, document } = self.group_versions.get(path)?;
+        let first = resources.first()?;
+        Some(document.get_or_init(|| {
+            let bytes = to_bytes(&build(path, (&first.group, &first.version), resources));
+            Document { bytes, hash: hash(resources) }
+        }))
+    }
+}
+
+fn build(root: &str, group_version: (&str, &str), resources: &[Resource]) -> Value {
+    let bearer = json!({
+        "type": "apiKey", "name": "authorization", "in": "header", "description": "Bearer Token authentication",
+    });
+    let mut document = json!({
+        "openapi": "3.0.0",
+        "info": { "title": "Kubernetes", "version": GIT_VERSION },
+        "components": { "securitySchemes": { "BearerToken": bearer } },
+    });
+    descriptions::with(|descriptions| {
+        let mut models = Models::new(descriptions, group_version);
+        let mut paths = Paths::new(&mut models, root, group_version);
+        resources.iter().for_each(|resource| paths.add(resource));
+        document["paths"] = paths.finish().into();
+        document["components"]["schemas"] = models.finish().into();
+    });
+    document
+}
+
+/// A document follows from this build and its input, so their hash can be given before it exists.
+fn hash(input: &impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    (env!("OPENAPI_FINGERPRINT"), GIT_VERSION, input).hash(&mut hasher);
+    format!("{:016X}", hasher.finish())
+}
+
+fn to_bytes(value: &Value) -> Bytes {
+    serde_json::to_vec(value).expect("a Value can always be written").into_boxed_slice().into()
+}
+
+fn capitalized(word: &str) -> String {
+    let mut characters = word.chars();
+    characters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(characters).collect()
+}
+
+#[cfg(test)]
+mod tests;
