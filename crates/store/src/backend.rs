@@ -1,0 +1,47 @@
+//! What the store needs from whatever makes its changes durable.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::Revision;
+use crate::state::Change;
+
+/// The revision of a new store. Clients give 0 a meaning of its own.
+pub(crate) const FIRST_REVISION: Revision = 1;
+
+/// Durable storage. Only the writer's thread calls it.
+pub(crate) trait Backend: Send {
+    /// Stores all of `changes`, which are in revision order and not empty, or none of them. On success they survive a
+    /// loss of power. An error is a sentence for the operator, and does not keep later calls from succeeding.
+    fn commit(&mut self, changes: &[Change]) -> Result<(), String>;
+}
+
+/// Keeps nothing.
+pub(crate) struct Volatile;
+
+impl Backend for Volatile {
+    fn commit(&mut self, _: &[Change]) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+/// An object read back from storage.
+pub(crate) struct Row {
+    pub revision: Revision,
+    pub json: Bytes,
+    pub revision_at: usize,
+}
+
+/// All that a backend held when it was opened.
+pub(crate) struct Loaded {
+    pub revision: Revision,
+    /// By whole key.
+    pub rows: BTreeMap<String, Row>,
+}
+
+impl Loaded {
+    pub fn empty() -> Self {
+        Self { revision: FIRST_REVISION, rows: BTreeMap::new() }
+    }
+}

@@ -1,0 +1,59 @@
+//! How a value is written on disk. Each row names its codec, so that others, such as encryption, can be added.
+
+use std::io;
+
+use zstd::bulk::{Compressor, Decompressor};
+
+use crate::MAX_OBJECT_BYTES;
+
+const PLAIN: u8 = 0;
+const ZSTD: u8 = 1;
+/// Compressing less than this saves too little to pay for its time.
+const COMPRESS_FROM_BYTES: usize = 512;
+const ZSTD_LEVEL: i32 = 1;
+/// An object at the limit, and its revision.
+const MAX_DECODED_BYTES: usize = MAX_OBJECT_BYTES + 20;
+
+/// Why a value cannot be read.
+pub(crate) enum DecodeError {
+    UnknownCodec,
+    Malformed,
+}
+
+/// Encodes and decodes values, reusing its contexts and buffer.
+pub(crate) struct Codec {
+    compressor: Compressor<'static>,
+    decompressor: Decompressor<'static>,
+    buffer: Vec<u8>,
+}
+
+impl Codec {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { compressor: Compressor::new(ZSTD_LEVEL)?, decompressor: Decompressor::new()?, buffer: Vec::new() })
+    }
+
+    /// Returns the codec's tag and the value.
+    pub fn encode<'a>(&'a mut self, json: &'a [u8]) -> (u8, &'a [u8]) {
+        if json.len() < COMPRESS_FROM_BYTES {
+            return (PLAIN, json);
+        }
+        self.buffer.clear();
+        self.buffer.reserve(zstd::zstd_safe::compress_bound(json.len()));
+        match self.compressor.compress_to_buffer(json, &mut self.buffer) {
+            Ok(size) if size < json.len() => (ZSTD, &self.buffer),
+            _ => (PLAIN, json),
+        }
+    }
+
+    pub fn decode(&mut self, tag: u8, value: &[u8]) -> Result<Vec<u8>, DecodeError> {
+        match tag {
+            PLAIN => Ok(value.to_vec()),
+            ZSTD => {
+                let size = zstd::zstd_safe::get_frame_content_size(value).ok().flatten();
+                let size = size.filter(|size| *size <= MAX_DECODED_BYTES as u64).ok_or(DecodeError::Malformed)?;
+                self.decompressor.decompress(value, size as usize).map_err(|_| DecodeError::Malformed)
+            }
+            _ => Err(DecodeError::UnknownCodec),
+        }
+    }
+}

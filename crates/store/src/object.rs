@@ -1,0 +1,217 @@
+//! Objects as stored: JSON encoded once, with the revision spliced in at a known offset.
+//!
+//! The encoding is `{"kind":…,"apiVersion":…,"metadata":{"name":…,"resourceVersion":"…",…},…}`. Nothing but strings
+//! comes before `resourceVersion`, and quotes in strings are escaped, so a plain search finds both offsets again.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use compact_str::ToCompactString;
+use keelson_primitives::Labels;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::header::Header;
+use crate::state::TableId;
+use crate::{Layout, Revision};
+
+/// The largest encoded object that the store takes.
+pub const MAX_OBJECT_BYTES: usize = 1536 * 1024;
+
+const METADATA: &[u8] = br#""metadata":{"#;
+const RESOURCE_VERSION: &[u8] = br#""resourceVersion":""#;
+const TYPE_MEMBERS: &[&str] = &["kind", "apiVersion"];
+const IDENTITY_MEMBERS: &[&str] = &["name", "generateName", "namespace", "uid"];
+
+/// `namespace/name`, or the name alone: an etcd key without its collection's prefix. Lists are in this order.
+pub(crate) type Key = Arc<str>;
+
+pub(crate) fn key_of(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.to_owned() } else { [namespace, name].join("/") }
+}
+
+/// An encoded object that awaits its revision. Made by [`Collection::encode`](crate::Collection::encode).
+pub struct Draft {
+    pub(crate) table: TableId,
+    pub(crate) key: Key,
+    pub(crate) header: Header,
+    /// With an empty `resourceVersion` at `revision_at`.
+    pub(crate) json: Vec<u8>,
+    revision_at: usize,
+}
+
+impl Draft {
+    pub(crate) fn encode(table: TableId, layout: &Arc<Layout>, object: &Value) -> Self {
+        let empty = Map::new();
+        let members = object.as_object().unwrap_or(&empty);
+        let metadata = object["metadata"].as_object().unwrap_or(&empty);
+
+        let mut json = Vec::with_capacity(4096);
+        json.push(b'{');
+        write_leading(&mut json, members, TYPE_MEMBERS);
+        json.extend_from_slice(METADATA);
+        write_leading(&mut json, metadata, IDENTITY_MEMBERS);
+        json.extend_from_slice(RESOURCE_VERSION);
+        let revision_at = json.len();
+        json.push(b'"');
+        write_rest(&mut json, metadata, IDENTITY_MEMBERS, "resourceVersion");
+        write_rest(&mut json, members, TYPE_MEMBERS, "metadata");
+
+        let text = |name| metadata.get(name).and_then(Value::as_str).unwrap_or_default();
+        let key = key_of(text("namespace"), text("name")).into();
+        Self { table, key, header: Header::of(object, layout), json, revision_at }
+    }
+
+    /// The encoded size in bytes, to hold against [`MAX_OBJECT_BYTES`].
+    pub fn size(&self) -> usize {
+        self.json.len()
+    }
+
+    /// Whether this differs from `stored` in nothing but the revision.
+    pub fn is_same_as(&self, stored: &Object) -> bool {
+        let (head, tail) = self.json.split_at(self.revision_at);
+        let digits = stored.digits();
+        *head == stored.json[..digits.start] && *tail == stored.json[digits.end..]
+    }
+
+    pub(crate) fn finish(self, revision: Revision) -> Object {
+        let json = splice(&self.json, self.revision_at..self.revision_at, revision);
+        Object { key: self.key, revision, json, revision_at: self.revision_at, header: self.header }
+    }
+}
+
+fn write_member(json: &mut Vec<u8>, name: &str, value: &Value) {
+    serde_json::to_writer(&mut *json, name).expect("a string always encodes");
+    json.push(b':');
+    serde_json::to_writer(&mut *json, value).expect("a JSON tree always encodes");
+}
+
+fn write_leading(json: &mut Vec<u8>, members: &Map<String, Value>, leading: &[&str]) {
+    for name in leading {
+        if let Some(value @ Value::String(_)) = members.get(*name) {
+            write_member(json, name, value);
+            json.push(b',');
+        }
+    }
+}
+
+/// Writes what `write_leading` left, but for `written`, and closes the object.
+fn write_rest(json: &mut Vec<u8>, members: &Map<String, Value>, leading: &[&str], written: &str) {
+    for (name, value) in members {
+        if name != written && !(value.is_string() && leading.contains(&name.as_str())) {
+            json.push(b',');
+            write_member(json, name, value);
+        }
+    }
+    json.push(b'}');
+}
+
+fn splice(json: &[u8], digits: Range<usize>, revision: Revision) -> Bytes {
+    [&json[..digits.start], revision.to_compact_string().as_bytes(), &json[digits.end..]].concat().into()
+}
+
+fn find(haystack: &[u8], needle: &[u8]) -> Option<usize> {
+    haystack.windows(needle.len()).position(|window| window[0] == needle[0] && window == needle)
+}
+
+/// Where the digits of `resourceVersion` start in an encoded object.
+pub(crate) fn revision_offset(json: &[u8]) -> Option<usize> {
+    Some(find(json, RESOURCE_VERSION)? + RESOURCE_VERSION.len())
+}
+
+/// One version of a stored object. It never changes, and is shared behind an `Arc`.
+pub struct Object {
+    pub(crate) key: Key,
+    pub(crate) revision: Revision,
+    pub(crate) json: Bytes,
+    pub(crate) revision_at: usize,
+    pub(crate) header: Header,
+}
+
+impl Object {
+    /// The whole object, beginning with `kind` and `apiVersion`.
+    pub fn json(&self) -> &Bytes {
+        &self.json
+    }
+
+    /// What follows `kind` and `apiVersion`. With a `{` put before it, this is the object as an item of a list.
+    pub fn after_type(&self) -> &[u8] {
+        &self.json[find(&self.json, METADATA).unwrap_or(1)..]
+    }
+
+    /// Parses the whole object.
+    pub fn to_value(&self) -> Value {
+        let mut input = serde_json::Deserializer::from_slice(&self.json);
+        // The depth was limited when the object was accepted.
+        input.disable_recursion_limit();
+        Value::deserialize(&mut input).expect("the store wrote this JSON")
+    }
+
+    /// `namespace/name`, or the name of an object without a namespace. Lists are in this order.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// The namespace, or `""`.
+    pub fn namespace(&self) -> &str {
+        self.key.split_once('/').map_or("", |(namespace, _)| namespace)
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        self.key.split_once('/').map_or(&self.key, |(_, name)| name)
+    }
+
+    /// The uid.
+    pub fn uid(&self) -> &str {
+        &self.header.uid
+    }
+
+    /// The revision that wrote this version.
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    /// Whether `deletionTimestamp` is set.
+    pub fn is_terminating(&self) -> bool {
+        self.header.terminating
+    }
+
+    /// The labels.
+    pub fn labels(&self) -> &Labels {
+        &self.header.labels
+    }
+
+    /// The value of a selectable field, or `None` if the collection has no such field.
+    pub fn field(&self, name: &str) -> Option<&str> {
+        match name {
+            "metadata.name" => Some(self.name()),
+            "metadata.namespace" => Some(self.namespace()),
+            _ => Some(&self.header.fields[self.header.layout.fields.iter().position(|field| field.name == name)?]),
+        }
+    }
+
+    /// The value of the field that the collection is indexed by.
+    pub(crate) fn indexed_value(&self) -> Option<&str> {
+        self.field(self.header.layout.indexed.as_deref()?)
+    }
+
+    /// A copy that bears another revision, as the object of a deletion event does.
+    pub(crate) fn restamped(&self, revision: Revision) -> Self {
+        let json = splice(&self.json, self.digits(), revision);
+        Self { key: self.key.clone(), revision, json, revision_at: self.revision_at, header: self.header.clone() }
+    }
+
+    fn digits(&self) -> Range<usize> {
+        let count = self.json[self.revision_at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        self.revision_at..self.revision_at + count
+    }
+}
+
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}@{}", self.key, self.revision)
+    }
+}

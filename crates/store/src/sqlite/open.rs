@@ -1,0 +1,187 @@
+//! Creates the database, or checks and reads an existing one, changing nothing until it has proved sound.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+use super::{Sqlite, checksum};
+use crate::OpenError;
+use crate::backend::{FIRST_REVISION, Loaded, Row};
+use crate::codec::{Codec, DecodeError};
+use crate::object::revision_offset;
+
+const DATABASE: &str = "state.db";
+const LOG: &str = "state.db-wal";
+const UNFINISHED: &str = "state.db.new";
+/// Kept in SQLite's `user_version`.
+const FORMAT: i32 = 1;
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"KLSN");
+const DATABASE_MAGIC: &[u8] = b"SQLite format 3\0";
+const LOG_MAGIC: &[u8] = &[0x37, 0x7f, 0x06];
+
+/// An [`OpenError`] that does not name its file yet.
+enum Fault {
+    Damaged(String),
+    TooNew(String),
+    Io(io::Error),
+}
+
+fn damaged<T>(fault: impl Into<String>) -> Result<T, Fault> {
+    Err(Fault::Damaged(fault.into()))
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl From<rusqlite::Error> for Fault {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            // A missing table, a missing row and a column of the wrong type have no code of their own.
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) | None => {
+                Self::Damaged(error.to_string())
+            }
+            Some(_) => Self::Io(io::Error::other(error.to_string())),
+        }
+    }
+}
+
+impl Sqlite {
+    pub fn open(dir: &Path) -> Result<(Self, Loaded), OpenError> {
+        let file = dir.join(DATABASE);
+        open(dir).map_err(|fault| match fault {
+            Fault::Damaged(fault) => OpenError::Damaged { file, fault },
+            Fault::TooNew(what) => OpenError::TooNew { file, what },
+            Fault::Io(source) => OpenError::Io { file, source },
+        })
+    }
+}
+
+fn open(dir: &Path) -> Result<(Sqlite, Loaded), Fault> {
+    let file = dir.join(DATABASE);
+    // SQLite takes an empty file for a new database and a foreign log for an empty one, and discards the log.
+    let log = first_bytes(&dir.join(LOG), LOG_MAGIC.len())?.unwrap_or_default();
+    match first_bytes(&file, DATABASE_MAGIC.len())? {
+        None if log.is_empty() => create(dir)?,
+        None => return damaged(format!("it is missing, though {LOG} shows that it was in use")),
+        Some(start) if start.is_empty() => return damaged("it is empty"),
+        Some(start) if start != DATABASE_MAGIC => return damaged("it is not a database"),
+        // A loss of power before the log's first sync can leave zeros, and loses nothing that was acknowledged.
+        Some(_) if log.iter().zip(LOG_MAGIC).any(|(found, magic)| found != magic && *found != 0) => {
+            return damaged(format!("{LOG} is not a write-ahead log"));
+        }
+        Some(_) => {}
+    }
+
+    let connection = connect(&file)?;
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    check_format(&connection)?;
+    // Pages are read once and written once, so a large cache would only take memory.
+    connection.execute_batch("PRAGMA cache_size = -512")?;
+    let mut codec = Codec::new()?;
+    let loaded = load(&connection, &mut codec)?;
+
+    connection
+        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608")?;
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    Ok((Sqlite { file, connection, codec, is_failing: false }, loaded))
+}
+
+fn first_bytes(file: &Path, count: usize) -> io::Result<Option<Vec<u8>>> {
+    let mut start = Vec::new();
+    match File::open(file) {
+        Ok(file) => file.take(count as u64).read_to_end(&mut start).map(|_| Some(start)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn connect(file: &Path) -> Result<Connection, Fault> {
+    // SQLite would read a relative path that starts with "file:" as a URI.
+    let file = std::path::absolute(file)?;
+    Ok(Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?)
+}
+
+/// The file gets its name only when whole, so an empty or partial database is always damage.
+fn create(dir: &Path) -> Result<(), Fault> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    let unfinished = dir.join(UNFINISHED);
+    // SQLite gives its log the database's mode.
+    let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
+    connect(&unfinished)?.execute_batch(&format!(
+        "PRAGMA journal_mode = OFF;
+         PRAGMA synchronous = OFF;
+         BEGIN;
+         PRAGMA application_id = {APPLICATION_ID};
+         PRAGMA user_version = {FORMAT};
+         CREATE TABLE objects (
+             revision INTEGER PRIMARY KEY,
+             key TEXT NOT NULL,
+             codec INTEGER NOT NULL,
+             checksum INTEGER NOT NULL,
+             value BLOB NOT NULL
+         );
+         CREATE TABLE summary (revision INTEGER NOT NULL, objects INTEGER NOT NULL);
+         INSERT INTO summary VALUES ({FIRST_REVISION}, 0);
+         COMMIT;
+         PRAGMA journal_mode = WAL;"
+    ))?;
+    file.sync_all()?;
+    fs::rename(&unfinished, dir.join(DATABASE))?;
+    Ok(File::open(dir)?.sync_all()?)
+}
+
+fn check_format(connection: &Connection) -> Result<(), Fault> {
+    let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    match (pragma("application_id")?, pragma("user_version")?) {
+        (APPLICATION_ID, FORMAT) => Ok(()),
+        (APPLICATION_ID, format) if format > FORMAT => {
+            Err(Fault::TooNew(format!("it has format {format}, and this version reads up to {FORMAT}")))
+        }
+        _ => damaged("it is not a Keelson database"),
+    }
+}
+
+fn load(connection: &Connection, codec: &mut Codec) -> Result<Loaded, Fault> {
+    let summary = |row: &rusqlite::Row| Ok((row.get::<_, i64>(0)?.cast_unsigned(), row.get::<_, i64>(1)?));
+    let (revision, count) = connection.query_row("SELECT revision, objects FROM summary", [], summary)?;
+
+    let mut statement = connection.prepare("SELECT revision, key, codec, checksum, value FROM objects")?;
+    let mut found = statement.query([])?;
+    let mut rows = Vec::new();
+    while let Some(row) = found.next()? {
+        let (key, row) = read_row(row, codec)?;
+        if row.revision > revision {
+            return damaged(format!("{key} is newer than the database's revision"));
+        }
+        rows.push((key, row));
+    }
+    let rows = BTreeMap::from_iter(rows);
+    if rows.len() as i64 != count {
+        return damaged(format!("it holds {} of {count} objects", rows.len()));
+    }
+    Ok(Loaded { revision, rows })
+}
+
+fn read_row(row: &rusqlite::Row, codec: &mut Codec) -> Result<(String, Row), Fault> {
+    let (revision, key, tag): (i64, String, u8) = (row.get(0)?, row.get(1)?, row.get(2)?);
+    let revision = revision.cast_unsigned();
+    let value = row.get_ref(4)?.as_blob().unwrap_or_default();
+    let unreadable = || Fault::Damaged(format!("the value of {key:?} is not what was written"));
+    if checksum(revision, &key, tag, value) != row.get::<_, u32>(3)? {
+        return Err(unreadable());
+    }
+    let json = codec.decode(tag, value).map_err(|error| match error {
+        DecodeError::UnknownCodec => Fault::TooNew(format!("{key} uses codec {tag}")),
+        DecodeError::Malformed => unreadable(),
+    })?;
+    let revision_at = revision_offset(&json).ok_or_else(unreadable)?;
+    Ok((key, Row { revision, json: json.into(), revision_at }))
+}

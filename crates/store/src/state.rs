@@ -1,0 +1,214 @@
+//! Everything that readers see: the current objects, and recent history within a budget.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::backend::{Loaded, Row};
+use crate::header::Scanner;
+use crate::object::Key;
+use crate::snapshot::Objects;
+use crate::{Layout, Object, Revision, RevisionError, Snapshot};
+
+/// How long a revision stays readable at most, as with upstream's compaction interval.
+const HISTORY_AGE: Duration = Duration::from_secs(300);
+/// How finely the age of revisions is tracked.
+const MARK_INTERVAL: Duration = Duration::from_secs(10);
+/// History may always take this much, and a share of the live objects' size on top: large lists take longer.
+const HISTORY_BYTES: usize = 16 << 20;
+const HISTORY_SHARE: usize = 8;
+/// Roughly what a change costs beyond the JSON that it keeps alive.
+const CHANGE_OVERHEAD_BYTES: usize = 512;
+/// Paged lists in progress per collection that are safe from the history budget.
+const MAX_PINNED: usize = 8;
+
+/// A collection's position in [`State::tables`].
+pub(crate) type TableId = usize;
+
+/// What one revision did. At least one of `old` and `new` is there.
+#[derive(Clone)]
+pub(crate) struct Change {
+    pub table: TableId,
+    pub revision: Revision,
+    pub old: Option<Arc<Object>>,
+    pub new: Option<Arc<Object>>,
+}
+
+impl Change {
+    /// The latest version of the object.
+    pub fn object(&self) -> &Arc<Object> {
+        self.new.as_ref().or(self.old.as_ref()).expect("a change has an old or a new object")
+    }
+
+    fn retained_bytes(&self) -> usize {
+        size_of_json(&self.old) + CHANGE_OVERHEAD_BYTES
+    }
+}
+
+fn size_of_json(object: &Option<Arc<Object>>) -> usize {
+    object.as_ref().map_or(0, |object| object.json.len())
+}
+
+/// One collection.
+pub(crate) struct Table {
+    pub layout: Arc<Layout>,
+    pub objects: Objects,
+    pub live_bytes: usize,
+    /// Every change after `floor`.
+    history: VecDeque<Change>,
+    floor: Revision,
+    pinned: VecDeque<Snapshot>,
+}
+
+impl Table {
+    fn load(layout: Layout, rows: impl Iterator<Item = (Key, Row)>, floor: Revision) -> Self {
+        let layout = Arc::new(layout);
+        let scanner = Scanner::new(&layout);
+        let (mut objects, mut live_bytes) = (Objects::default(), 0);
+        for (key, Row { revision, json, revision_at }) in rows {
+            live_bytes += json.len();
+            let header = scanner.scan(&json);
+            objects.replace(None, Some(&Arc::new(Object { key, revision, json, revision_at, header })));
+        }
+        Self { layout, objects, live_bytes, history: VecDeque::new(), floor, pinned: VecDeque::new() }
+    }
+
+    pub fn last_change(&self) -> Revision {
+        self.history.back().map_or(self.floor, |change| change.revision)
+    }
+
+    pub fn changes_after(&self, revision: Revision) -> Result<impl DoubleEndedIterator<Item = &Change>, RevisionError> {
+        if revision < self.floor {
+            return Err(RevisionError::Expired { requested: revision, oldest: self.floor });
+        }
+        Ok(self.history.range(self.history.partition_point(|change| change.revision <= revision)..))
+    }
+
+    pub fn pin(&mut self, snapshot: &Snapshot) {
+        let is_known = self.pinned.iter().any(|pinned| pinned.revision == snapshot.revision);
+        if !is_known && Arc::ptr_eq(&snapshot.layout, &self.layout) {
+            if self.pinned.len() == MAX_PINNED {
+                self.pinned.pop_front();
+            }
+            self.pinned.push_back(snapshot.clone());
+        }
+    }
+}
+
+/// The store's memory.
+pub(crate) struct State {
+    pub revision: Revision,
+    pub tables: Vec<Table>,
+    /// Rows from the disk whose collection has not been asked for yet, by whole key.
+    unclaimed: BTreeMap<String, Row>,
+    opened_at: Revision,
+    live_bytes: usize,
+    /// For each change in any table's history, oldest first, its table.
+    history_order: VecDeque<TableId>,
+    history_bytes: usize,
+    pub history_budget_bytes: usize,
+    /// Which revision was current when.
+    marks: VecDeque<(Instant, Revision)>,
+    /// Revisions before this one have been out of date for longer than [`HISTORY_AGE`].
+    horizon: Revision,
+}
+
+impl State {
+    pub fn new(loaded: Loaded) -> Self {
+        Self {
+            revision: loaded.revision,
+            tables: Vec::new(),
+            live_bytes: loaded.rows.values().map(|row| row.json.len()).sum(),
+            unclaimed: loaded.rows,
+            opened_at: loaded.revision,
+            history_order: VecDeque::new(),
+            history_bytes: 0,
+            history_budget_bytes: HISTORY_BYTES,
+            marks: VecDeque::new(),
+            horizon: 0,
+        }
+    }
+
+    pub fn add_table(&mut self, layout: Layout) -> TableId {
+        let prefix = layout.prefix.clone();
+        // A prefix ends in '/', and '0' is the next character.
+        let end = format!("{}0", prefix.trim_end_matches('/'));
+        let rows = self.unclaimed.extract_if(prefix.clone()..end, |_, _| true);
+        let rows = rows.map(|(key, row)| (key[prefix.len()..].into(), row));
+        self.tables.push(Table::load(layout, rows, self.opened_at));
+        self.tables.len() - 1
+    }
+
+    /// Reads a table's headers anew. Its history has the old ones, and goes.
+    pub fn change_layout(&mut self, id: TableId, layout: Layout) {
+        let old = &self.tables[id];
+        self.history_bytes -= old.history.iter().map(Change::retained_bytes).sum::<usize>();
+        self.history_order.retain(|table| *table != id);
+        let rows = old.objects.by_key.values().map(|object| {
+            let Object { key, revision, json, revision_at, .. } = &**object;
+            (key.clone(), Row { revision: *revision, json: json.clone(), revision_at: *revision_at })
+        });
+        self.tables[id] = Table::load(layout, rows, old.last_change());
+    }
+
+    pub fn snapshot(&self, id: TableId) -> Snapshot {
+        let table = &self.tables[id];
+        Snapshot { revision: self.revision, layout: table.layout.clone(), objects: table.objects.clone() }
+    }
+
+    /// A snapshot, and the changes to undo on it, newest first, to arrive at `revision`.
+    pub fn way_back(&self, id: TableId, revision: Revision) -> Result<(Snapshot, Vec<Change>), RevisionError> {
+        if revision > self.revision {
+            return Err(RevisionError::Future { requested: revision, current: self.revision });
+        }
+        if revision < self.horizon {
+            return Err(RevisionError::Expired { requested: revision, oldest: self.horizon });
+        }
+        let table = &self.tables[id];
+        match table.pinned.iter().find(|pinned| pinned.revision == revision) {
+            Some(pinned) => Ok((pinned.clone(), Vec::new())),
+            None => Ok((self.snapshot(id), table.changes_after(revision)?.rev().cloned().collect())),
+        }
+    }
+
+    pub fn apply(&mut self, changes: &[Change], now: Instant) {
+        self.advance_horizon(now);
+        for change in changes {
+            let table = &mut self.tables[change.table];
+            table.objects.replace(change.old.as_ref(), change.new.as_ref());
+            let (added, removed) = (size_of_json(&change.new), size_of_json(&change.old));
+            table.live_bytes = table.live_bytes + added - removed;
+            self.live_bytes = self.live_bytes + added - removed;
+            table.history.push_back(change.clone());
+            self.history_order.push_back(change.table);
+            self.history_bytes += change.retained_bytes();
+            self.revision = change.revision;
+        }
+        self.trim_history();
+    }
+
+    fn advance_horizon(&mut self, now: Instant) {
+        if self.marks.back().is_some_and(|(at, _)| now.duration_since(*at) < MARK_INTERVAL) {
+            return;
+        }
+        self.marks.push_back((now, self.revision));
+        while let Some((_, revision)) = self.marks.pop_front_if(|(at, _)| now.duration_since(*at) >= HISTORY_AGE) {
+            self.horizon = revision;
+        }
+        for table in &mut self.tables {
+            table.pinned.retain(|pinned| pinned.revision >= self.horizon);
+        }
+    }
+
+    fn trim_history(&mut self) {
+        let budget = self.history_budget_bytes + self.live_bytes / HISTORY_SHARE;
+        while let Some(&id) = self.history_order.front() {
+            let table = &mut self.tables[id];
+            let must_go = |oldest: &mut Change| self.history_bytes > budget || oldest.revision <= self.horizon;
+            let Some(oldest) = table.history.pop_front_if(must_go) else { break };
+            table.floor = oldest.revision;
+            self.history_bytes -= oldest.retained_bytes();
+            self.history_order.pop_front();
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! A watcher's side of a watch: its bounded queue and the events that it takes from it.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use compact_str::CompactString;
+use parking_lot::Mutex;
+
+use crate::dispatch::Route;
+use crate::object::Key;
+use crate::state::TableId;
+use crate::store::Shared;
+use crate::{Filter, Object, Revision, Snapshot, WatchEnded};
+
+/// A watcher with more than this waiting is closed. The objects are shared with history and other watchers.
+pub(crate) const MAX_QUEUED_BYTES: usize = 64 << 20;
+/// A batch ends once it has reached this size.
+const BATCH_BYTES: usize = 256 << 10;
+
+/// Where a watch begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// With the next change.
+    Now,
+    /// With the first change after this revision.
+    After(Revision),
+    /// With an addition for each current object, in key order, and then the changes that follow.
+    WithState,
+}
+
+/// What happened to an object, as seen through a watcher's filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// It was created, or began to match.
+    Added,
+    /// It changed and still matches.
+    Modified,
+    /// It was deleted, or ceased to match.
+    Deleted,
+}
+
+impl EventKind {
+    /// The `type` of a watch event.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Added => "ADDED",
+            Self::Modified => "MODIFIED",
+            Self::Deleted => "DELETED",
+        }
+    }
+}
+
+/// What all watchers that get the same event share.
+struct Payload {
+    kind: EventKind,
+    object: Arc<Object>,
+    encodings: Mutex<Vec<(CompactString, Bytes)>>,
+}
+
+/// One watch event.
+#[derive(Clone)]
+pub struct Event(Arc<Payload>);
+
+impl Event {
+    pub(crate) fn new(kind: EventKind, object: Arc<Object>) -> Self {
+        Self(Arc::new(Payload { kind, object, encodings: Mutex::default() }))
+    }
+
+    /// What happened.
+    pub fn kind(&self) -> EventKind {
+        self.0.kind
+    }
+
+    /// The new object or, for a deletion, the last one that matched, bearing the event's revision.
+    pub fn object(&self) -> &Arc<Object> {
+        &self.0.object
+    }
+
+    /// This event in the form named `form`. The first watcher to ask runs `encode`, and the others share its result,
+    /// which is freed when the last of them drops the event. They all see the same [`kind`](Self::kind).
+    pub fn encoded<E>(&self, form: &str, encode: impl FnOnce() -> Result<Bytes, E>) -> Result<Bytes, E> {
+        let mut encodings = self.0.encodings.lock();
+        if let Some((_, bytes)) = encodings.iter().find(|(known, _)| known == form) {
+            return Ok(bytes.clone());
+        }
+        let bytes = encode()?;
+        encodings.push((form.into(), bytes.clone()));
+        Ok(bytes)
+    }
+
+    fn size(&self) -> usize {
+        self.0.object.json.len()
+    }
+}
+
+/// The events that were ready together.
+#[derive(Default)]
+pub struct Batch {
+    /// In order. Empty only beside `state_complete`.
+    pub events: Vec<Event>,
+    /// On the batch that ends the objects of [`Start::WithState`], the revision at which they were current.
+    pub state_complete: Option<Revision>,
+}
+
+#[derive(Default)]
+struct Queue {
+    events: VecDeque<Event>,
+    bytes: usize,
+    ended: Option<WatchEnded>,
+    waker: Option<Waker>,
+}
+
+/// The part of a watch that the writer feeds.
+pub(crate) struct Watcher {
+    pub filter: Filter,
+    /// Changes up to this revision are of no interest.
+    pub after: Revision,
+    queue: Mutex<Queue>,
+}
+
+impl Watcher {
+    /// `backlog` comes from history, which has a bound of its own, so it may exceed the queue's.
+    pub fn new(filter: Filter, after: Revision, backlog: VecDeque<Event>) -> Self {
+        Self { filter, after, queue: Mutex::new(Queue { events: backlog, ..Queue::default() }) }
+    }
+
+    /// Returns the waker to call once the commit's other events have been queued too.
+    pub fn push(&self, event: Event) -> Option<Waker> {
+        let mut queue = self.queue.lock();
+        if queue.ended.is_some() {
+            return None;
+        }
+        queue.bytes += event.size();
+        if queue.bytes > MAX_QUEUED_BYTES {
+            queue.events = VecDeque::new();
+            queue.ended = Some(WatchEnded::TooSlow);
+        } else {
+            queue.events.push_back(event);
+        }
+        queue.waker.take()
+    }
+
+    /// Ends the watch after the events that are already queued.
+    pub fn close(&self) {
+        let mut queue = self.queue.lock();
+        queue.ended.get_or_insert(WatchEnded::Closed);
+        if let Some(waker) = queue.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// The objects of [`Start::WithState`] that are still to be sent.
+pub(crate) struct InitialState {
+    pub snapshot: Snapshot,
+    pub sent_up_to: Option<Key>,
+}
+
+impl InitialState {
+    fn next_batch(&mut self, filter: &Filter) -> Batch {
+        let objects = self.snapshot.select(filter, self.sent_up_to.as_deref());
+        let mut additions = objects.map(|object| Event::new(EventKind::Added, object.clone()));
+        let (events, bytes) = take_batch(|| additions.next());
+        self.sent_up_to = events.last().map(|event| event.object().key.clone());
+        Batch { events, state_complete: (bytes < BATCH_BYTES).then_some(self.snapshot.revision) }
+    }
+}
+
+fn take_batch(mut next: impl FnMut() -> Option<Event>) -> (Vec<Event>, usize) {
+    let (mut events, mut bytes) = (Vec::new(), 0);
+    while bytes < BATCH_BYTES
+        && let Some(event) = next()
+    {
+        bytes += event.size();
+        events.push(event);
+    }
+    (events, bytes)
+}
+
+/// A stream of changes to the selected objects, each once and in order. Dropping it ends the watch.
+pub struct Watch {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) table: TableId,
+    pub(crate) route: Route,
+    pub(crate) watcher: Arc<Watcher>,
+    pub(crate) initial: Option<InitialState>,
+}
+
+impl Watch {
+    /// Waits for events. Cancelling the wait loses none.
+    pub async fn next(&mut self) -> Result<Batch, WatchEnded> {
+        poll_fn(|context| self.poll_next(context)).await
+    }
+
+    /// The events that are ready, if any, without waiting. An end of the watch is left for `next` to report.
+    pub fn try_next(&mut self) -> Option<Batch> {
+        match self.poll_next(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(batch) => batch.ok(),
+            Poll::Pending => None,
+        }
+    }
+
+    /// [`next`](Self::next), for a hand-written future or body.
+    pub fn poll_next(&mut self, context: &mut Context) -> Poll<Result<Batch, WatchEnded>> {
+        if let Some(initial) = &mut self.initial {
+            let batch = initial.next_batch(&self.watcher.filter);
+            if batch.state_complete.is_some() {
+                self.initial = None;
+            }
+            return Poll::Ready(Ok(batch));
+        }
+
+        let mut queue = self.watcher.queue.lock();
+        if !queue.events.is_empty() {
+            let (events, bytes) = take_batch(|| queue.events.pop_front());
+            // The backlog was never counted.
+            queue.bytes = queue.bytes.saturating_sub(bytes);
+            return Poll::Ready(Ok(Batch { events, state_complete: None }));
+        }
+        if let Some(ended) = queue.ended {
+            return Poll::Ready(Err(ended));
+        }
+        // A burst must not leave every idle watcher holding a large buffer.
+        queue.events.shrink_to(16);
+        queue.waker = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    /// A revision up to which every event has been taken, for a bookmark. `None` while events are waiting.
+    pub fn progress(&self) -> Option<Revision> {
+        // Read first: whatever this revision covers was queued before it was announced.
+        let dispatched = *self.shared.dispatched.borrow();
+        let queue = self.watcher.queue.lock();
+        let is_idle = self.initial.is_none() && queue.events.is_empty() && queue.ended.is_none();
+        is_idle.then(|| dispatched.max(self.watcher.after))
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.shared.audiences.lock().tables[self.table].remove(&self.route, &self.watcher);
+    }
+}
