@@ -1,0 +1,182 @@
+//! Keelson's footing in the host's network namespace: the claim on it, the cluster address, and two routes.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::config::{POD_RANGE_FLAG, overlap};
+use crate::error::{Doing, Error};
+use crate::netlink::{Socket, allow_missing};
+use crate::nft::{self, Transaction};
+use crate::routing::{Address, LOOPBACK, Route, Routing};
+use crate::ruleset::TABLE;
+use crate::{Config, firewall, leases, pod_link};
+
+/// The cluster address is labelled with this and a hash of the data directory. It is added first and removed
+/// last, and says whose the pod links, the routes and the table are.
+const LABEL_PREFIX: &str = "lo:keel";
+const IP_FORWARD: &str = "/proc/sys/net/ipv4/ip_forward";
+const DEFAULT_MTU: u32 = 1500;
+
+/// Held by the one running Keelson that may change this network namespace.
+pub struct Claim {
+    _listener: Option<UnixListener>,
+}
+
+impl Claim {
+    /// Abstract socket names belong to a network namespace and are freed when their holder dies.
+    pub fn acquire() -> Result<Self, Error> {
+        let action = "claim the network namespace";
+        let name = SocketAddr::from_abstract_name("keelson-network").doing(action)?;
+        match UnixListener::bind_addr(&name) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                let holder =
+                    UnixStream::connect_addr(&name).and_then(|s| Ok(rustix::net::sockopt::socket_peercred(s)?));
+                match holder {
+                    Ok(holder) if holder.uid.is_root() => Err(Error::AlreadyRunning { pid: holder.pid.as_raw_pid() }),
+                    // Any user can take the name, and must not keep the node from starting that way.
+                    _ => Ok(Self { _listener: None }),
+                }
+            }
+            bound => Ok(Self { _listener: Some(bound.doing(action)?) }),
+        }
+    }
+}
+
+/// The same path for a directory however it is spelled, even once it has been deleted.
+pub fn resolve(dir: &Path) -> PathBuf {
+    dir.canonicalize().unwrap_or_else(|_| {
+        let dir = std::path::absolute(dir).unwrap_or_else(|_| dir.into());
+        dir.parent().zip(dir.file_name()).map_or_else(|| dir.clone(), |(parent, name)| resolve(parent).join(name))
+    })
+}
+
+/// Uses FNV-1a, since later versions must arrive at the same label.
+fn label(data_dir: &Path) -> String {
+    let bytes = data_dir.as_os_str().as_bytes().iter();
+    let hash = bytes.fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193));
+    format!("{LABEL_PREFIX}{hash:08x}")
+}
+
+/// The address and MTU with which this host reaches the world.
+pub fn uplink(node: &Routing) -> (Option<Ipv4Addr>, u32) {
+    // No network contains the "IPv4 dummy address" (RFC 7600), so the way there is the default route.
+    let route = node.route_to(Ipv4Addr::new(192, 0, 0, 8)).unwrap_or_default();
+    let link = route.link.filter(|link| *link != LOOPBACK).and_then(|link| node.link_numbered(link).ok());
+    let address = route.source.filter(|address| !address.is_loopback() && !address.is_link_local());
+    (address, link.map_or(DEFAULT_MTU, |link| link.mtu))
+}
+
+/// Readies the namespace for pods, and returns the addresses of those already attached, by uid.
+pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4Addr>, Error> {
+    let own = Address { link: LOOPBACK, network: config.cluster_address().into(), label: label(&config.data_dir) };
+    let addresses = node.addresses().doing("list addresses")?;
+    let (earlier, others): (Vec<_>, Vec<_>) = addresses.into_iter().partition(|a| a.label.starts_with(LABEL_PREFIX));
+    let links = node.links().doing("list links")?;
+    let pods: Vec<_> = links.iter().filter_map(|link| Some((&link.alias, pod_link::address_of(link)?))).collect();
+
+    if !pods.is_empty() && earlier.iter().any(|address| address.label != own.label) {
+        let comment = Socket::netfilter(0).and_then(|socket| nft::table_comment(&socket, TABLE)).ok().flatten();
+        let data_dir = comment.filter(|dir| !dir.is_empty()).unwrap_or_else(|| "ITS-DIRECTORY".into());
+        return Err(Error::OtherCluster { data_dir });
+    }
+    let moved = earlier.iter().any(|address| address.network != own.network);
+    if let Some((_, address)) = pods.iter().find(|(_, address)| moved || !config.pod_range.contains(address)) {
+        let problem =
+            format!("is not the range of the running pod at {address}; restore the range, or run `keelson reset`");
+        return Err(Error::InvalidRange { flag: POD_RANGE_FLAG, range: config.cluster_range, problem });
+    }
+    let (own_routes, other_routes) = node.own_and_other_routes().doing("list routes")?;
+    check_overlap(config, &others, &other_routes)?;
+
+    // What a stopped cluster with no pods has left behind serves nobody.
+    if earlier.iter().any(|address| (&address.label, address.network) != (&own.label, own.network)) {
+        remove(node, &earlier)?;
+    }
+    node.set_up(LOOPBACK).and_then(|()| node.add_address(&own)).doing("add the cluster address to lo")?;
+    add_routes(node, config, &own_routes).doing("add routes")?;
+    if !fs::read(IP_FORWARD).is_ok_and(|value| value.starts_with(b"1")) {
+        fs::write(IP_FORWARD, "1").doing("turn on net.ipv4.ip_forward")?;
+    }
+
+    let mut attached = BTreeMap::new();
+    for (uid, address) in pods {
+        if uid.is_empty() {
+            pod_link::delete(node, address)?;
+        } else {
+            attached.insert(uid.clone(), address);
+        }
+    }
+    Ok(attached)
+}
+
+/// A route wider than a range, such as a VPN's to all of 10.0.0.0/8, does not show that the range is in use.
+fn check_overlap(config: &Config, addresses: &[Address], routes: &[Route]) -> Result<(), Error> {
+    for (flag, range) in config.ranges() {
+        let connected =
+            addresses.iter().map(|address| address.network.trunc()).filter(|network| overlap(range, *network));
+        let routed = routes.iter().map(|route| route.destination).filter(|network| range.contains(network));
+        if let Some(network) = connected.chain(routed).next() {
+            return Err(Error::Overlap { flag, range, network });
+        }
+    }
+    Ok(())
+}
+
+/// Keeps both ranges off the default route, and lets the host reach Services without one.
+fn add_routes(node: &Routing, config: &Config, existing: &[Route]) -> io::Result<()> {
+    let source = Some(config.cluster_address());
+    let wanted = [
+        Route { destination: config.cluster_range, ..Route::default() },
+        Route { destination: config.service_range, link: Some(LOOPBACK), gateway: None, source },
+    ];
+    for route in existing.iter().filter(|route| route.link.is_none_or(|link| link == LOOPBACK)) {
+        if wanted.iter().all(|wanted| wanted.destination != route.destination) {
+            allow_missing(node.delete_route(route))?;
+        }
+    }
+    wanted.iter().try_for_each(|route| node.add_route(route))
+}
+
+/// Removes the links, routes, addresses and rules of the cluster in `data_dir`, and nothing of any other cluster.
+///
+/// `net.ipv4.ip_forward` stays on, since other software may have come to rely on it.
+pub fn reset(data_dir: &Path) -> Result<(), Error> {
+    let label = label(&resolve(data_dir));
+    let node = Routing::open().doing("open a netlink socket")?;
+    let mut addresses = node.addresses().doing("list addresses")?;
+    addresses.retain(|address| address.label == label);
+    if !addresses.is_empty() {
+        let _claim = Claim::acquire()?;
+        remove(&node, &addresses)?;
+    }
+    let files = leases::directory(data_dir);
+    allow_missing(fs::remove_dir_all(&files)).doing(&format!("remove {}", files.display()))
+}
+
+fn remove(node: &Routing, cluster_addresses: &[Address]) -> Result<(), Error> {
+    for address in node.links().doing("list links")?.iter().filter_map(pod_link::address_of) {
+        pod_link::delete(node, address)?;
+    }
+    match remove_rules().needing("remove nftables rules", "nftables", "nf_tables") {
+        // The start failed for the same reason, so there are no rules.
+        Ok(()) | Err(Error::KernelFeature { .. }) => {}
+        Err(error) => return Err(error),
+    }
+    let (routes, _) = node.own_and_other_routes().doing("list routes")?;
+    routes.iter().try_for_each(|route| allow_missing(node.delete_route(route))).doing("remove routes")?;
+    let mut addresses = cluster_addresses.iter();
+    addresses.try_for_each(|address| allow_missing(node.delete_address(address))).doing("remove the cluster address")
+}
+
+fn remove_rules() -> io::Result<()> {
+    let socket = Socket::netfilter(0)?;
+    let mut transaction = Transaction::new(TABLE);
+    transaction.delete_table();
+    transaction.commit(&socket)?;
+    firewall::restore(&socket)
+}
