@@ -1,0 +1,204 @@
+//! The EndpointSlice controller: publishes the pods that each Service selects.
+
+mod endpoints;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, join_all};
+use jiff::Timestamp;
+use keelson_client::{Api, Client, DeleteOptions, Reply, Resource, Result};
+use keelson_primitives::{JsonExt, time};
+use keelson_reconcile::views::{EndpointSliceView, NodeView, PodView, ServiceType, ServiceView};
+use keelson_reconcile::{
+    Cache, Controller, Index, Key, MetaCache, ObjectRef, OwnerReference, Pass, Recorder, WorkQueue, drive,
+};
+use serde_json::{Value, json};
+
+use self::plan::Slice;
+use crate::Context;
+use crate::writes::{unless_gone, unless_namespace_gone};
+
+/// When the change that a write reflects happened. Proxies measure their delay from it.
+const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+
+pub fn start(context: &Context) -> BoxFuture<'static, ()> {
+    let (client, recorder) = context.identity("endpointslice-controller", "endpoint-slice-controller");
+    let (pods, slices) = (context.caches.get::<PodView>(), context.caches.get::<EndpointSliceView>());
+    let controller = EndpointSlices {
+        client,
+        recorder,
+        services: context.caches.get(),
+        nodes: context.caches.get(),
+        pods_by_label: pods.by_label(),
+        pods,
+        slices_by_service: slices.by_service(),
+        slices,
+    };
+    let queue = WorkQueue::default();
+    controller.wake(&queue);
+    Box::pin(drive(controller, queue, context.stop.clone()))
+}
+
+struct EndpointSlices {
+    client: Client,
+    recorder: Recorder,
+    services: Cache<ServiceView>,
+    nodes: Cache<NodeView>,
+    pods: Cache<PodView>,
+    pods_by_label: Index<PodView>,
+    slices: Cache<EndpointSliceView>,
+    slices_by_service: Index<EndpointSliceView>,
+}
+
+impl Controller for EndpointSlices {
+    type Key = Key;
+    const NAME: &'static str = "the EndpointSlice controller";
+
+    fn caches(&self) -> Vec<&MetaCache> {
+        vec![&self.services, &self.nodes, &self.pods, &self.slices]
+    }
+
+    async fn reconcile(&self, key: &Key, pass: &mut Pass) -> Result<()> {
+        // The garbage collector removes the slices of a deleted Service.
+        let Some(service) = self.services.get(&key.namespace, &key.name) else { return Ok(()) };
+        let Some(pods) = self.selected_pods(&service) else { return Ok(()) };
+        let nodes: Vec<_> = pods.iter().map(|pod| self.nodes.get("", &pod.node_name)).collect();
+        let placed: Vec<_> = pods.iter().zip(&nodes).map(|(pod, node)| (&**pod, node.as_deref())).collect();
+        let slices = self.slices_by_service.get(&[&key.namespace, &key.name]);
+        let slices: Vec<_> = slices.iter().map(|slice| &**slice).collect();
+        let plan = plan::plan(&service, endpoints::wanted(&service, &placed), &slices);
+
+        let api = self.client.api(&Resource::ENDPOINT_SLICES, &key.namespace);
+        let first = slices.is_empty().then_some(service.meta.created);
+        let writes =
+            plan.write.iter().map(|slice| write(&api, &service, slice, first.or_else(|| self.became_ready(slice))));
+        let mut result = Ok(());
+        for outcome in join_all(writes.collect::<Vec<_>>()).await {
+            match unless_namespace_gone(outcome) {
+                Ok(Some(reply)) => drop(pass.wrote(&self.slices, &reply)?),
+                Ok(None) => {}
+                Err(error) => result = Err(error),
+            }
+        }
+        if let Err(error) = &result {
+            let message = format!("Error updating Endpoint Slices for Service {key}: {error}");
+            self.recorder.warning(ObjectRef::of(&*service), "FailedToUpdateEndpointSlices", message);
+            // Endpoints may not have reached their new slice, so the old ones stay.
+            return result;
+        }
+        for slice in plan.delete {
+            unless_gone(api.delete(&slice.meta.name, &DeleteOptions::with_uid(&slice.meta.uid)).await)?;
+            pass.deleted(&self.slices, &slice.meta);
+        }
+        Ok(())
+    }
+}
+
+impl EndpointSlices {
+    /// `None` if the Service's endpoints are not this controller's to manage.
+    fn selected_pods(&self, service: &ServiceView) -> Option<Vec<Arc<PodView>>> {
+        let selector = service.spec.selector.as_ref().filter(|_| service.spec.r#type != ServiceType::ExternalName)?;
+        let keys = selector.iter().map(|(label, value)| [service.meta.namespace.as_str(), label, value]);
+        let mut pods = self.pods_by_label.get(&keys.min_by_key(|key| self.pods_by_label.estimate(key))?);
+        pods.retain(|pod| selector.is_subset_of(&pod.meta.labels));
+        Some(pods)
+    }
+
+    /// The earliest time at which a pod became ready that the slice does not yet show as serving.
+    fn became_ready(&self, slice: &Slice<'_>) -> Option<Timestamp> {
+        let shown = slice.existing.iter().flat_map(|old| &old.endpoints).filter(|old| old.conditions.serving);
+        let shown: HashSet<_> = shown.filter_map(|old| Some(&old.target_ref.as_ref()?.uid)).collect();
+        let targets =
+            slice.endpoints.iter().filter_map(|new| new.target_ref.as_ref()).filter(|pod| !shown.contains(&pod.uid));
+        targets.filter_map(|pod| self.pods.get(&pod.namespace, &pod.name)?.ready_since).min()
+    }
+
+    fn wake(&self, queue: &WorkQueue<Key>) {
+        let on_service = queue.clone();
+        self.services.subscribe(move |_, new| new.iter().for_each(|service| on_service.add(service.meta.key())));
+
+        let on_slice = queue.clone();
+        self.slices.subscribe(move |old, new| {
+            for slice in old.into_iter().chain(new).filter(|slice| plan::is_managed(slice)) {
+                slice.service_name().into_iter().for_each(|name| on_slice.add(Key::new(&slice.meta.namespace, name)));
+            }
+        });
+
+        // A pod that a Service selects has every one of its labels, so any one of them finds the Service.
+        let by_selector = self.services.index("first label of the selector", |service, emit| {
+            if let Some((label, value)) = service.spec.selector.as_ref().and_then(|selector| selector.iter().next()) {
+                emit(&[&service.meta.namespace, label, value]);
+            }
+        });
+        let queue = queue.clone();
+        let wake_services_of = move |pod: &Arc<PodView>| {
+            let labels = pod.meta.labels.iter().filter(|_| endpoints::is_addressable(pod));
+            for service in labels.flat_map(|(label, value)| by_selector.get(&[&pod.meta.namespace, label, value])) {
+                if service.spec.selector.as_ref().is_some_and(|selector| selector.is_subset_of(&pod.meta.labels)) {
+                    queue.add(service.meta.key());
+                }
+            }
+        };
+
+        let on_pod = wake_services_of.clone();
+        self.pods.subscribe(move |old, new| {
+            if old.zip(new).is_none_or(|(old, new)| published_state(old) != published_state(new)) {
+                old.into_iter().chain(new).for_each(&on_pod);
+            }
+        });
+
+        let by_node = self.pods.index("addressable on node", |pod, emit| {
+            if endpoints::is_addressable(pod) {
+                emit(&[&pod.node_name]);
+            }
+        });
+        self.nodes.subscribe(move |old, new| {
+            let moved = old.map(|node| endpoints::zone(node)) != new.map(|node| endpoints::zone(node));
+            if let Some(node) = old.or(new).filter(|_| moved) {
+                by_node.get(&[&node.meta.name]).iter().for_each(&wake_services_of);
+            }
+        });
+    }
+}
+
+/// The parts of a pod that can change, and on which its endpoint depends.
+fn published_state(pod: &PodView) -> impl PartialEq {
+    (&pod.meta.labels, &pod.addresses, &pod.node_name, pod.is_ready(), pod.is_finished(), pod.meta.is_terminating())
+}
+
+async fn write(api: &Api, service: &ServiceView, slice: &Slice<'_>, trigger: Option<Timestamp>) -> Result<Reply> {
+    let mut metadata = match slice.existing {
+        // The cache has no annotations, and those that others added must survive.
+        Some(existing) => {
+            let mut metadata =
+                api.clone().metadata_only().get(&existing.meta.name).await?.json::<Value>()?["metadata"].take();
+            metadata.remove_at("managedFields");
+            metadata.set_at("resourceVersion", existing.meta.resource_version.to_string());
+            metadata
+        }
+        None => json!({
+            "generateName": format!("{}-", service.meta.name),
+            "ownerReferences": [OwnerReference::controller(&Resource::SERVICES, &service.meta)],
+        }),
+    };
+    metadata.set_at("labels", plan::labels(service).to_json());
+    let annotations = metadata.ensure_object("annotations");
+    annotations.remove(TRIGGER_TIME);
+    annotations.extend(trigger.map(|trigger| (TRIGGER_TIME.to_owned(), time::format(trigger).into())));
+    let object = json!({
+        "apiVersion": Resource::ENDPOINT_SLICES.api_version,
+        "kind": Resource::ENDPOINT_SLICES.kind,
+        "metadata": metadata,
+        "addressType": slice.group.address_type,
+        "ports": slice.group.ports,
+        "endpoints": slice.endpoints,
+    });
+    match slice.existing {
+        Some(existing) => api.replace(&existing.meta.name, &object).await,
+        None => api.create(&object).await,
+    }
+}

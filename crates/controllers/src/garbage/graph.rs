@@ -1,0 +1,148 @@
+//! Who owns whom, read straight from the caches of every resource, and which objects a change concerns.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use keelson_client::Resource;
+use keelson_reconcile::{Key, Meta, MetaCache, Object, OwnerReference, WorkQueue};
+use parking_lot::{Mutex, RwLock};
+
+use super::plan::{FOREGROUND, ORPHAN, Standing, is_finalizing};
+
+/// How many absent owners are remembered. Forgetting one only costs a request.
+const REMEMBERED: usize = 4096;
+
+/// An object of any resource.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Item {
+    pub resource: Arc<Resource>,
+    pub key: Key,
+}
+
+impl fmt::Display for Item {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.resource.kind, self.key)
+    }
+}
+
+/// A served resource. One without a cache can own objects, but its own are not collected.
+#[derive(Clone)]
+pub struct Kind {
+    pub resource: Arc<Resource>,
+    pub cache: Option<MetaCache>,
+}
+
+impl Kind {
+    pub fn item(&self, key: Key) -> Item {
+        Item { resource: self.resource.clone(), key }
+    }
+
+    /// Where an owner of this kind is. An object of the whole cluster cannot have one in a namespace.
+    pub fn owner_key(&self, dependent: &Meta, owner: &OwnerReference) -> Option<Key> {
+        match (self.resource.namespaced, dependent.namespace.as_str()) {
+            (true, "") => None,
+            (true, namespace) => Some(Key::new(namespace, &owner.name)),
+            (false, _) => Some(Key::new("", &owner.name)),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Graph {
+    pub queue: WorkQueue<Item>,
+    kinds: RwLock<Arc<[Kind]>>,
+    /// References that are known to dangle, each with the namespace from which it was followed.
+    absent: Mutex<HashSet<(Box<str>, OwnerReference)>>,
+}
+
+impl Graph {
+    pub fn kinds(&self) -> Arc<[Kind]> {
+        self.kinds.read().clone()
+    }
+
+    pub fn set_kinds(&self, kinds: Vec<Kind>) {
+        *self.kinds.write() = kinds.into();
+    }
+
+    pub fn kind_of(&self, owner: &OwnerReference) -> Option<Kind> {
+        self.kinds.read().iter().find(|kind| owner.is(&kind.resource)).cloned()
+    }
+
+    pub fn get(&self, item: &Item) -> Option<Arc<dyn Object>> {
+        let kinds = self.kinds.read();
+        let kind = kinds.iter().find(|kind| kind.resource == item.resource)?;
+        kind.cache.as_ref()?.object(&item.key.namespace, &item.key.name)
+    }
+
+    /// The owner, if a cache has it.
+    pub fn owner(&self, dependent: &Meta, owner: &OwnerReference) -> Option<(Item, Arc<dyn Object>)> {
+        let kind = self.kind_of(owner)?;
+        let key = kind.owner_key(dependent, owner)?;
+        let object = kind.cache.as_ref()?.object(&key.namespace, &key.name)?;
+        (object.metadata().uid == owner.uid).then(|| (kind.item(key), object))
+    }
+
+    /// The objects that refer to `owner` from where it can be reached.
+    pub fn dependents(&self, owner: &Meta) -> Vec<(Item, Arc<dyn Object>)> {
+        let mut found = Vec::new();
+        for kind in self.kinds().iter() {
+            let objects = kind.cache.iter().flat_map(|cache| cache.dependents(&owner.uid));
+            let reachable =
+                objects.filter(|object| owner.namespace.is_empty() || object.metadata().namespace == owner.namespace);
+            found.extend(reachable.map(|object| (kind.item(object.metadata().key()), object)));
+        }
+        found
+    }
+
+    pub fn is_absent(&self, dependent: &Meta, owner: &OwnerReference) -> bool {
+        self.absent.lock().contains(&(dependent.namespace.as_str().into(), owner.clone()))
+    }
+
+    /// Uids are never used again, so an absent owner stays absent.
+    pub fn mark_absent(&self, dependent: &Meta, owner: &OwnerReference) {
+        let mut absent = self.absent.lock();
+        if absent.len() >= REMEMBERED {
+            absent.clear();
+        }
+        absent.insert((dependent.namespace.as_str().into(), owner.clone()));
+    }
+
+    /// Queues the objects on which a change may bear.
+    pub fn observe(&self, kind: &Kind, old: Option<&Meta>, new: Option<&Meta>) {
+        let fate = |meta: &Meta| (meta.is_terminating(), meta.has_finalizer(ORPHAN), meta.has_finalizer(FOREGROUND));
+        if old.zip(new).is_some_and(|(old, new)| old.owners == new.owners && fate(old) == fate(new)) {
+            return;
+        }
+        if let Some(old) = old {
+            let owners = old.owners.iter().filter_map(|owner| self.owner(old, owner));
+            owners.filter(|(_, owner)| owner.metadata().is_terminating()).for_each(|(item, _)| self.queue.add(item));
+        }
+        match (old, new) {
+            (_, Some(new)) => self.examine(kind, new),
+            (Some(gone), None) => {
+                for (item, dependent) in self.dependents(gone) {
+                    // Once a CRD is deleted, the server can no longer be asked about its objects.
+                    let references = dependent.metadata().owners.iter().filter(|owner| owner.uid == gone.uid);
+                    references.for_each(|owner| self.mark_absent(dependent.metadata(), owner));
+                    self.queue.add(item);
+                }
+            }
+            (None, None) => {}
+        }
+    }
+
+    /// Queues an object unless it is plain that nothing is to be done.
+    pub fn examine(&self, kind: &Kind, object: &Meta) {
+        if is_finalizing(object, FOREGROUND) {
+            self.dependents(object).into_iter().for_each(|(item, _)| self.queue.add(item));
+        }
+        let is_present = |owner| {
+            self.owner(object, owner).is_some_and(|(_, owner)| Standing::of(owner.metadata()) == Standing::Present)
+        };
+        let held = is_finalizing(object, FOREGROUND) || is_finalizing(object, ORPHAN);
+        if held || (!object.is_terminating() && !object.owners.iter().all(is_present)) {
+            self.queue.add(kind.item(object.key()));
+        }
+    }
+}

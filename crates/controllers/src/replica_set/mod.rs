@@ -1,0 +1,146 @@
+//! The ReplicaSet controller: keeps the wanted number of pods.
+
+mod plan;
+pub mod view;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+use keelson_client::{Client, DeleteOptions, Resource, Result};
+use keelson_primitives::JsonExt;
+use keelson_reconcile::views::PodView;
+use keelson_reconcile::{
+    Controller, Key, MetaCache, ObjectRef, OwnerReference, Pass, Recorder, View, WorkQueue, drive,
+};
+use serde_json::json;
+
+use self::plan::Action;
+use self::view::{REPLICA_FAILURE, ReplicaSet};
+use crate::Context;
+use crate::condition::{Condition, Truth};
+use crate::ownership::Dependents;
+use crate::source::Sourced;
+use crate::writes::{send_all, slow_start, unless_namespace_gone};
+
+const FAILED_CREATE: &str = "FailedCreate";
+const FAILED_DELETE: &str = "FailedDelete";
+
+pub fn start(context: &Context) -> BoxFuture<'static, ()> {
+    let (client, recorder) = context.identity("replicaset-controller", "replicaset-controller");
+    let (sets, pods) = (Dependents::new(context.caches.get()), Dependents::new(context.caches.get::<PodView>()));
+    let queue = WorkQueue::default();
+    pods.wake(&sets.cache, &queue, |old, new| {
+        let counted = |pod: &PodView| (pod.ready_since, pod.is_finished(), pod.meta.is_terminating());
+        counted(old) != counted(new)
+    });
+    let counts_terminating = context.config.feature_gates.enabled("DeploymentReplicaSetTerminatingReplicas");
+    Box::pin(drive(ReplicaSets { client, recorder, sets, pods, counts_terminating }, queue, context.stop.clone()))
+}
+
+struct ReplicaSets {
+    client: Client,
+    recorder: Recorder,
+    sets: Dependents<Sourced<ReplicaSet>>,
+    pods: Dependents<PodView>,
+    counts_terminating: bool,
+}
+
+impl Controller for ReplicaSets {
+    type Key = Key;
+    const NAME: &'static str = "the ReplicaSet controller";
+
+    fn caches(&self) -> Vec<&MetaCache> {
+        vec![&self.sets.cache, &self.pods.cache]
+    }
+
+    async fn reconcile(&self, key: &Key, pass: &mut Pass) -> Result<()> {
+        let Some(set) = self.sets.cache.get(&key.namespace, &key.name) else { return Ok(()) };
+        let Some(pods) = self.pods.claim(&self.client, &*set, PodView::is_active, pass).await? else { return Ok(()) };
+        let now = Timestamp::now();
+        let (mut status, until_available) = plan::count(&set, &pods, now);
+        until_available.into_iter().for_each(|delay| pass.again_after(delay));
+        status.terminating_replicas.take_if(|_| !self.counts_terminating);
+
+        let outcome = match plan::plan(&set, &pods, || self.related_pods(&set), now) {
+            Action::Nothing => Ok(()),
+            Action::Create(count) => self.create(&set, count, pass).await.map_err(|error| (FAILED_CREATE, error)),
+            Action::Delete(pods) => self.delete(&set, &pods, pass).await.map_err(|error| (FAILED_DELETE, error)),
+            Action::Wait(delay) => {
+                pass.again_after(delay);
+                Ok(())
+            }
+        };
+        match &outcome {
+            Ok(()) => status.conditions.remove(REPLICA_FAILURE),
+            // The message names a new pod each time, and rewriting it would wake this controller without end.
+            Err((reason, error)) => {
+                status.conditions.set_reason(Condition::new(
+                    REPLICA_FAILURE,
+                    Truth::True,
+                    reason,
+                    error.to_string(),
+                    now,
+                ));
+            }
+        }
+        if status != set.status {
+            let mut object = set.for_update()?;
+            object.set_at("status", json!(status));
+            let api = self.client.api(&Resource::REPLICA_SETS, &key.namespace).subresource("status");
+            pass.wrote(&self.sets.cache, &api.replace(&key.name, &object).await?)?;
+        }
+        outcome.map_err(|(_, error)| error)
+    }
+}
+
+impl ReplicaSets {
+    fn related_pods(&self, set: &ReplicaSet) -> Vec<Arc<PodView>> {
+        let namespace = &set.meta().namespace;
+        let siblings = set.meta().controller().map(|controller| self.sets.of(namespace, &controller.uid));
+        siblings.iter().flatten().flat_map(|sibling| self.pods.of(namespace, &sibling.meta().uid)).collect()
+    }
+
+    async fn create(&self, set: &ReplicaSet, count: usize, pass: &mut Pass) -> Result<()> {
+        let pod = set.spec.template.pod(&OwnerReference::controller(&Resource::REPLICA_SETS, set.meta()))?;
+        let api = self.client.api(&Resource::PODS, &set.meta().namespace);
+        let mut result = Ok(());
+        for outcome in slow_start(count, || api.create(&pod)).await {
+            match unless_namespace_gone(outcome) {
+                Ok(None) => {}
+                Ok(Some(reply)) => {
+                    let name = pass.wrote(&self.pods.cache, &reply)?.name;
+                    self.recorder.normal(ObjectRef::of(set), "SuccessfulCreate", format!("Created pod: {name}"));
+                }
+                Err(error) => {
+                    self.recorder.warning(ObjectRef::of(set), FAILED_CREATE, format!("Error creating: {error}"));
+                    result = result.and(Err(error));
+                }
+            }
+        }
+        result
+    }
+
+    async fn delete(&self, set: &ReplicaSet, pods: &[Arc<PodView>], pass: &mut Pass) -> Result<()> {
+        let api = self.client.api(&Resource::PODS, &set.meta().namespace);
+        let requests = pods.iter().map(|pod| api.delete(&pod.meta.name, &DeleteOptions::with_uid(&pod.meta.uid)));
+        let mut result = Ok(());
+        for (pod, outcome) in pods.iter().zip(send_all(requests.collect()).await) {
+            match outcome {
+                Ok(_) => self.recorder.normal(
+                    ObjectRef::of(set),
+                    "SuccessfulDelete",
+                    format!("Deleted pod: {}", pod.meta.name),
+                ),
+                Err(error) if error.is_not_found() => {}
+                Err(error) => {
+                    self.recorder.warning(ObjectRef::of(set), FAILED_DELETE, format!("Error deleting: {error}"));
+                    result = result.and(Err(error));
+                    continue;
+                }
+            }
+            pass.deleted(&self.pods.cache, &pod.meta);
+        }
+        result
+    }
+}
