@@ -62,6 +62,11 @@ fn label(data_dir: &Path) -> String {
     format!("{LABEL_PREFIX}{hash:08x}")
 }
 
+/// The data directory that the installed table names.
+fn table_owner() -> Option<String> {
+    nft::table_comment(&Socket::netfilter(0).ok()?, TABLE).ok()?.filter(|dir| !dir.is_empty())
+}
+
 /// The address and MTU with which this host reaches the world.
 pub fn uplink(node: &Routing) -> (Option<Ipv4Addr>, u32) {
     // No network contains the "IPv4 dummy address" (RFC 7600), so the way there is the default route.
@@ -80,9 +85,7 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
     let pods: Vec<_> = links.iter().filter_map(|link| Some((&link.alias, pod_link::address_of(link)?))).collect();
 
     if !pods.is_empty() && earlier.iter().any(|address| address.label != own.label) {
-        let comment = Socket::netfilter(0).and_then(|socket| nft::table_comment(&socket, TABLE)).ok().flatten();
-        let data_dir = comment.filter(|dir| !dir.is_empty()).unwrap_or_else(|| "ITS-DIRECTORY".into());
-        return Err(Error::OtherCluster { data_dir });
+        return Err(Error::OtherCluster { data_dir: table_owner().unwrap_or_else(|| "ITS-DIRECTORY".into()) });
     }
     let moved = earlier.iter().any(|address| address.network != own.network);
     if let Some((_, address)) = pods.iter().find(|(_, address)| moved || !config.pod_range.contains(address)) {
@@ -92,6 +95,9 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
     }
     let (own_routes, other_routes) = node.own_and_other_routes().doing("list routes")?;
     check_overlap(config, &others, &other_routes)?;
+    if node.lacks_veth() {
+        return Err(Error::KernelFeature { feature: "veth links", modules: "veth" });
+    }
 
     // What a stopped cluster with no pods has left behind serves nobody.
     if earlier.iter().any(|address| (&address.label, address.network) != (&own.label, own.network)) {
@@ -146,11 +152,12 @@ fn add_routes(node: &Routing, config: &Config, existing: &[Route]) -> io::Result
 ///
 /// `net.ipv4.ip_forward` stays on, since other software may have come to rely on it.
 pub fn reset(data_dir: &Path) -> Result<(), Error> {
-    let label = label(&resolve(data_dir));
+    let resolved = resolve(data_dir);
     let node = Routing::open().doing("open a netlink socket")?;
     let mut addresses = node.addresses().doing("list addresses")?;
-    addresses.retain(|address| address.label == label);
-    if !addresses.is_empty() {
+    addresses.retain(|address| address.label == label(&resolved));
+    // Either mark is enough, since another program may have flushed the addresses or the rules.
+    if !addresses.is_empty() || table_owner().is_some_and(|dir| Path::new(&dir) == resolved) {
         let _claim = Claim::acquire()?;
         remove(&node, &addresses)?;
     }

@@ -73,11 +73,7 @@ impl Namespace {
         let [node_mac, pod_mac] = macs(address);
         let (node_end, pod_end) =
             (End { name: &name(address), mac: node_mac }, End { name: NAME_IN_POD, mac: pod_mac });
-        node.add_veth(&node_end, &pod_end, self.file.as_fd(), mtu).needing(
-            "create a pod's link",
-            "veth links",
-            "veth",
-        )?;
+        node.add_veth(&node_end, &pod_end, self.file.as_fd(), mtu).doing("create a pod's link")?;
         let configure = || -> io::Result<()> {
             // Sources are checked for IPv4 alone, so the node must not listen to a pod's IPv6.
             allow_missing(std::fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", node_end.name), "1"))?;

@@ -93,6 +93,14 @@ impl Routing {
         })
     }
 
+    /// Asks for a veth with an impossible MTU. A kernel that has the driver objects to the MTU instead of the kind.
+    pub fn lacks_veth(&self) -> bool {
+        let outcome = self.change(libc::RTM_NEWLINK, CREATE | EXCLUSIVE, &link_header(0, 0), |m| {
+            m.u32(libc::IFLA_MTU, 1).nested(libc::IFLA_LINKINFO, |info| _ = info.string(libc::IFLA_INFO_KIND, "veth"));
+        });
+        outcome.is_err_and(|error| error.raw_os_error() == Some(libc::EOPNOTSUPP))
+    }
+
     pub fn set_up(&self, link: u32) -> io::Result<()> {
         self.change(libc::RTM_SETLINK, 0, &link_header(link, libc::IFF_UP as u32), |_| {})
     }

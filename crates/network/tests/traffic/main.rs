@@ -201,6 +201,13 @@ fn a_good_guest_shares_the_host_and_leaves_nothing_behind() {
     assert_eq!(sh(EVERYTHING), in_use);
     reset(dir.path()).unwrap();
     assert_eq!(sh(EVERYTHING), untouched);
+
+    // A stopped cluster without pods stands in nobody's way, even with other ranges.
+    drop(Run::start(&dir));
+    drop(Network::start(Config::new(other.path()).with_cluster_range("10.8.0.0/16".parse().unwrap())).unwrap());
+    sh("ip address delete 10.8.0.1/32 dev lo");
+    reset(other.path()).unwrap();
+    assert_eq!(sh(EVERYTHING), untouched);
 }
 
 #[test]
