@@ -9,6 +9,8 @@ mod error;
 mod http2;
 mod options;
 mod resource;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 pub use api::Api;

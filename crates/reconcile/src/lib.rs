@@ -13,6 +13,8 @@ mod recorder;
 mod reflector;
 mod sharing;
 mod table;
+#[cfg(test)]
+mod tests;
 pub mod views;
 
 pub use backoff::Backoff;
