@@ -23,6 +23,8 @@ pub struct Resource {
     pub plural: String,
     pub kind: String,
     pub namespaced: bool,
+    /// Whether a delete answers with the object, and not with a `Status`.
+    pub returns_deleted_object: bool,
     /// As in discovery: `get`, `list`, `deletecollection` and so on.
     pub verbs: Vec<String>,
     pub subresources: Vec<Subresource>,

@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 
 use crate::descriptions::Descriptions;
 
-/// Every kind describes `apiVersion` and `kind` as this one does.
-const TYPE_META_MODEL: &str = "io.k8s.apimachinery.pkg.apis.meta.v1.Status";
+/// This model has the `apiVersion`, `kind` and `metadata` of a list.
+const LIST_LIKE_MODEL: &str = "io.k8s.apimachinery.pkg.apis.meta.v1.Status";
 
 /// Collects models as they are referred to.
 pub(crate) struct Models<'a> {
@@ -40,7 +40,12 @@ impl<'a> Models<'a> {
     /// The description of a field of `ty`.
     pub fn describe(&self, ty: Type<'_>, field: &str) -> Option<&'a str> {
         let of = |model: &str| self.descriptions.get(format!("{model}.{field}").as_str()).copied();
-        let shared = || (ty.is_kind() && matches!(field, "apiVersion" | "kind")).then(|| of(TYPE_META_MODEL))?;
+        // `k8s-openapi` has no model for a list.
+        let shared = || match field {
+            _ if !ty.is_kind() => None,
+            "items" => Some("The objects in the list."),
+            _ => of(LIST_LIKE_MODEL).filter(|_| matches!(field, "apiVersion" | "kind" | "metadata")),
+        };
         of(&ty.model_name()?).or_else(shared)
     }
 

@@ -59,11 +59,12 @@ struct Subject<'a> {
     group: &'a str,
     version: &'a str,
     ty: Type<'static>,
+    returned_by_delete: bool,
 }
 
 impl<'a> Subject<'a> {
     fn find(group: &'a str, version: &'a str, kind: &str) -> Option<Self> {
-        Some(Subject { group, version, ty: Catalog::builtin().kind(group, version, kind)? })
+        Some(Subject { group, version, ty: Catalog::builtin().kind(group, version, kind)?, returned_by_delete: false })
     }
 }
 
@@ -100,6 +101,7 @@ impl<'a, 'm> Paths<'a, 'm> {
     pub fn add(&mut self, resource: &Resource) {
         let Resource { group, version, plural, kind, namespaced, .. } = resource;
         let Some(subject) = Subject::find(group, version, kind) else { return };
+        let subject = Subject { returned_by_delete: resource.returns_deleted_object, ..subject };
         let (scope, name) = match namespaced {
             true => ("/namespaces/{namespace}", format!("Namespaced{kind}")),
             false => ("", kind.clone()),
@@ -174,7 +176,7 @@ impl<'a, 'm> Paths<'a, 'm> {
         let answer = match action.id {
             "list" => self.models.schema(list().unwrap_or(subject).ty),
             "watch" => self.meta_schema("WatchEvent"),
-            "delete" => self.meta_schema("Status"),
+            "delete" if action.name == "deletecollection" || !subject.returned_by_delete => self.meta_schema("Status"),
             _ => self.models.schema(subject.ty),
         };
         operation["responses"] = responses(action.codes, media_types(matches!(action.id, "list" | "watch")), &answer);
@@ -192,12 +194,7 @@ impl<'a, 'm> Paths<'a, 'm> {
     fn parameters(&self, options: Type<'_>) -> Vec<Value> {
         let fields = options.fields().filter(|field| !NOT_PARAMETERS.contains(&field.name()));
         let parameters = fields.map(|field| {
-            let ty = match field.ty().shape() {
-                Shape::Bool => "boolean",
-                Shape::Int32 | Shape::Int64 => "integer",
-                _ => "string",
-            };
-            let mut parameter = parameter(field.name(), "query", ty);
+            let mut parameter = parameter(field.name(), "query", parameter_type(field.ty()));
             set(&mut parameter, "description", self.models.describe(options, field.name()));
             parameter
         });
@@ -225,7 +222,7 @@ fn meta(name: &str) -> Type<'static> {
     Catalog::builtin().named("meta.k8s.io", "v1", name).expect("the catalog has every type of meta/v1")
 }
 
-fn identify(id: String, action: &str, Subject { group, version, ty }: Subject<'_>) -> Value {
+fn identify(id: String, action: &str, Subject { group, version, ty, .. }: Subject<'_>) -> Value {
     let kind = json!({ "group": group, "version": version, "kind": ty.name() });
     json!({ "operationId": id, "x-kubernetes-action": action, "x-kubernetes-group-version-kind": kind })
 }
@@ -234,6 +231,16 @@ fn parameter(name: &str, place: &str, ty: &str) -> Value {
     let mut parameter = json!({ "name": name, "in": place, "schema": { "type": ty, "uniqueItems": true } });
     set(&mut parameter, "required", (place == "path").then_some(true));
     parameter
+}
+
+/// A list is a parameter that is repeated.
+fn parameter_type(ty: Type<'_>) -> &'static str {
+    match ty.shape() {
+        Shape::List(item) => parameter_type(item),
+        Shape::Bool => "boolean",
+        Shape::Int32 | Shape::Int64 => "integer",
+        _ => "string",
+    }
 }
 
 fn media_types(watchable: bool) -> Vec<&'static str> {

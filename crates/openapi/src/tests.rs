@@ -12,7 +12,16 @@ fn strings(words: &[&str]) -> Vec<String> {
 
 fn resource(group: &str, version: &str, kind: &str, subresources: Vec<Subresource>) -> Resource {
     let (group, version, plural) = (group.to_owned(), version.to_owned(), kind.to_lowercase() + "s");
-    Resource { group, version, plural, kind: kind.into(), namespaced: true, verbs: strings(&ALL_VERBS), subresources }
+    Resource {
+        group,
+        version,
+        plural,
+        kind: kind.into(),
+        namespaced: true,
+        returns_deleted_object: kind == "Pod",
+        verbs: strings(&ALL_VERBS),
+        subresources,
+    }
 }
 
 fn subresource(name: &str, group: &str, kind: &str, verbs: &[&str]) -> Subresource {
@@ -84,6 +93,10 @@ fn operations_name_their_kind_and_parameters() {
     assert_eq!(apps["paths"]["/apis/apps/v1/deployments"]["get"]["x-kubernetes-action"], "list");
 
     let core = parse(api.document("api/v1").unwrap());
+    let answer =
+        |document: &Value, path: &str| document["paths"][path]["delete"]["responses"]["200"]["content"].to_string();
+    assert!(answer(&apps, item).contains("v1.Status"));
+    assert!(answer(&core, "/api/v1/namespaces/{namespace}/pods/{name}").contains("v1.Pod"));
     let exec = &core["paths"]["/api/v1/namespaces/{namespace}/pods/{name}/exec"]["post"];
     assert_eq!(exec["operationId"], "connectCoreV1PostNamespacedPodExec");
     assert!(parameter_names(exec).contains(&"tty"));

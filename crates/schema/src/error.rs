@@ -3,6 +3,9 @@
 /// The deepest nesting that any decoder accepts.
 pub const MAX_DEPTH: usize = 1_000;
 
+/// The stack that a thread needs to handle a tree of [`MAX_DEPTH`]. Unoptimised code takes about half of it.
+pub const STACK_BYTES: usize = 8 << 20;
+
 /// A fault in the input. The wording keeps the phrases of Go's decoders, which tools match on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -10,5 +10,5 @@ mod time;
 pub mod yaml;
 
 pub use catalog::{Builder, Catalog, Fact, Field, FieldSpec, Layout, ListType, Shape, Type, TypeId};
-pub use error::{Error, MAX_DEPTH};
+pub use error::{Error, MAX_DEPTH, STACK_BYTES};
 pub use normal::{Report, apply_defaults, normalize};

@@ -1,6 +1,6 @@
 //! Times and durations between their JSON text and their protobuf numbers.
 //!
-//! Times go through civil dates, because `jiff::Timestamp` ends a day short of `9999-12-31`, which people use for "never".
+//! Times go through civil dates: `jiff::Timestamp` ends before `9999-12-31`, which people use for "never".
 
 use jiff::SignedDuration;
 use jiff::civil::{DateTime, date};
@@ -50,6 +50,22 @@ impl Moment {
             EPOCH.checked_add(SignedDuration::from_secs(self.seconds)).ok().filter(|civil| civil.year() >= 0)?;
         Some(if repr == Repr::MicroTime { format!("{civil}.{:06}Z", self.micros) } else { format!("{civil}Z") })
     }
+}
+
+/// Why [`Moment::parse`] refused `text`, naming the part of Go's reference time that it does not fit.
+pub(crate) fn parse_problem(text: &str, repr: Repr) -> String {
+    let fraction = if repr == Repr::MicroTime { ".000000" } else { "" };
+    let parts = ["2006", "-", "01", "-", "02", "T", "15", ":", "04", ":", "05", fraction, "Z07:00"];
+    let alike = |(found, wanted): (u8, u8)| found == wanted || found.is_ascii_digit() && wanted.is_ascii_digit();
+    let mut rest = text;
+    for part in parts {
+        match rest.split_at_checked(part.len()) {
+            Some((head, tail)) if head.bytes().zip(part.bytes()).all(alike) => rest = tail,
+            _ if part.starts_with('Z') && rest.starts_with(['Z', '+', '-', '.']) => break,
+            _ => return format!("parsing time {text:?} as {:?}: cannot parse {rest:?} as {part:?}", parts.concat()),
+        }
+    }
+    format!("parsing time {text:?}: a part is malformed or out of range")
 }
 
 /// The numbers in `text`, which has a digit wherever `pattern` has a zero, and its other characters.

@@ -39,6 +39,8 @@ pub struct Constant {
     pub name: String,
     pub ty: String,
     pub value: String,
+    /// The constant of another package that it converts, until that has given it a value.
+    pub borrowed_from: Option<String>,
 }
 
 /// The `// +name=value` lines above a declaration, without their `+`.
@@ -103,9 +105,11 @@ impl Package {
                 ("import", "(") => lines.by_ref().take_while(|line| *line != ")").for_each(|line| imports.add(line)),
                 ("import", _) => imports.add(rest),
                 ("const", "(") => {
-                    self.constants.extend(lines.by_ref().take_while(|line| *line != ")").filter_map(constant));
+                    self.constants.extend(
+                        lines.by_ref().take_while(|line| *line != ")").filter_map(|line| constant(line, &imports)),
+                    );
                 }
-                ("const", _) => self.constants.extend(constant(rest)),
+                ("const", _) => self.constants.extend(constant(rest, &imports)),
                 ("type", _) => {
                     let Some((name, definition)) = rest.split_once(' ') else { continue };
                     let body = match without_comment(definition) {
@@ -177,15 +181,19 @@ fn fields<'a>(lines: impl Iterator<Item = &'a str>, imports: &Imports) -> Vec<Fi
     fields
 }
 
-/// Reads `Name Type = "value"`, `Name = Type("value")` and `Name = "value"`.
-fn constant(line: &str) -> Option<Constant> {
+/// Reads `Name Type = "value"`, `Name = Type("value")`, `Name = "value"` and `Name = Type(package.Other)`.
+fn constant(line: &str, imports: &Imports) -> Option<Constant> {
     let (left, right) = line.split_once('=').filter(|_| !line.trim_start().starts_with("//"))?;
-    let mut parts = right.trim().split('"');
-    let (conversion, value) = (parts.next()?, parts.next()?);
+    let (conversion, value, borrowed_from) = match right.trim().split_once('"') {
+        Some((conversion, rest)) => (conversion.trim_end_matches('('), rest.split('"').next()?, None),
+        None => {
+            let (conversion, other) = without_comment(right).strip_suffix(')')?.split_once('(')?;
+            (conversion, "", Some(imports.qualify(other)))
+        }
+    };
     let mut words = left.split_whitespace();
-    let name = words.next()?;
-    let ty = words.next().unwrap_or(conversion.trim_end_matches('('));
-    Some(Constant { name: name.to_owned(), ty: ty.to_owned(), value: value.to_owned() })
+    let (name, ty) = (words.next()?, words.next().unwrap_or(conversion));
+    Some(Constant { name: name.to_owned(), ty: ty.to_owned(), value: value.to_owned(), borrowed_from })
 }
 
 #[cfg(test)]

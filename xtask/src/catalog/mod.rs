@@ -107,11 +107,10 @@ impl<'a> Table<'a> {
             return Ok(format!("map[{key}]{}", self.reference(reader, source, element)?));
         }
         let (source, name, declaration) = self.find(source, ty)?;
-        let facts = facts::of_type(source, name, &declaration.markers);
-        let has_own_codec = source.messages.contains_key(name) || self.struct_fields(source, declaration).is_some();
         match &declaration.body {
             Body::Alias(target) => return self.reference(reader, source, target),
-            Body::Defined(target) if facts.is_empty() && !has_own_codec => {
+            // How a list merges is stated by each field that has one, so it gets no entry of its own.
+            Body::Defined(target) if target.starts_with("[]") && !source.messages.contains_key(name) => {
                 return self.reference(reader, source, target);
             }
             _ => {}
@@ -120,6 +119,7 @@ impl<'a> Table<'a> {
         if !self.entries.contains_key(&key) {
             // The placeholder ends the recursion of a type that contains itself.
             self.entries.insert(key, String::new());
+            let facts = facts::of_type(source, name, &declaration.markers);
             let entry = self.entry(source, name, declaration, &facts).with_context(|| format!("in {name}"))?;
             self.entries.insert(key, entry);
         }

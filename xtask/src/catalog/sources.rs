@@ -83,7 +83,26 @@ pub fn read(root: &Path) -> Result<Vec<Source>> {
         let messages = proto::numbers(&fs::read_to_string(directory.join("generated.proto")).unwrap_or_default());
         Ok(Source { id, import_path: format!("k8s.io/{path}"), go: go::Package::read(&directory)?, messages })
     };
-    packages.into_iter().map(read_one).collect()
+    let mut sources = packages.into_iter().map(read_one).collect::<Result<Vec<_>>>()?;
+    resolve_constants(&mut sources);
+    Ok(sources)
+}
+
+/// Gives each borrowed constant its value, and drops those that are no strings.
+fn resolve_constants(sources: &mut [Source]) {
+    let mut values = BTreeMap::new();
+    for source in sources.iter() {
+        let literals = source.go.constants.iter().filter(|constant| constant.borrowed_from.is_none());
+        values.extend(
+            literals.map(|constant| (format!("{}.{}", source.import_path, constant.name), constant.value.clone())),
+        );
+    }
+    for source in sources {
+        source.go.constants.retain_mut(|constant| match constant.borrowed_from.take() {
+            Some(other) => values.get(&other).map(|value| constant.value.clone_from(value)).is_some(),
+            None => true,
+        });
+    }
 }
 
 fn folders(directory: &Path) -> Result<Vec<String>> {

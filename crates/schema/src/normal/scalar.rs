@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::catalog::Repr;
 use crate::path::Path;
-use crate::time::{Moment, format_duration, parse_duration};
+use crate::time::{Moment, format_duration, parse_duration, parse_problem};
 use crate::{Error, Type, json};
 
 /// Normalises anything but a struct, list or map that was given an object or array, as it should be.
@@ -103,13 +103,13 @@ fn quantity(value: &Value) -> Result<Option<Value>, QuantityError> {
 
 /// The canonical spelling, if `text` does not have it already.
 fn time(text: &str, repr: Repr) -> Result<Option<Value>, String> {
-    let fraction = if repr == Repr::MicroTime { ".000000" } else { "" };
-    let problem = || format!("parsing time {text:?} as \"2006-01-02T15:04:05{fraction}Z07:00\": cannot parse it");
+    let problem = || parse_problem(text, repr);
     let moment = Moment::parse(text, repr).ok_or_else(problem)?;
     if moment == Moment::ZERO {
         return Ok(Some(Value::Null));
     }
-    if text.len() == "2006-01-02T15:04:05Z".len() + fraction.len() && !text.contains(',') {
+    let canonical = if repr == Repr::MicroTime { "2006-01-02T15:04:05.000000Z" } else { "2006-01-02T15:04:05Z" };
+    if text.len() == canonical.len() && !text.contains(',') {
         return Ok(None);
     }
     Ok(Some(moment.format(repr).ok_or_else(problem)?.into()))
@@ -132,13 +132,14 @@ fn wrong_type(expected: &str, found: &Value, path: &Path) -> Error {
 
 /// The Go type that the decoder was filling.
 fn go_name(ty: Type<'_>) -> String {
-    match (ty.repr(), ty.group_version()) {
+    match (ty.repr(), ty.model_name()) {
         (Repr::Int32 | Repr::IntOrString, _) => "int32".to_owned(),
-        (Repr::Time | Repr::MicroTime | Repr::Duration, _) | (Repr::String, None) => "string".to_owned(),
-        (_, Some((_, version))) if !version.is_empty() => format!("{version}.{}", ty.name()),
-        (_, Some(_)) => ty.name().to_owned(),
+        (Repr::Time | Repr::MicroTime | Repr::Duration, _) => "string".to_owned(),
+        (_, Some(model)) => format!("{}.{}", model.rsplit('.').nth(1).unwrap_or_default(), ty.name()),
         (Repr::List, _) => format!("[]{}", go_name(ty.element())),
-        (Repr::Map, _) => format!("map[string]{}", go_name(ty.element())),
+        (Repr::Map, _) => {
+            format!("map[{}]{}", ty.key_type().map_or_else(|| "string".to_owned(), go_name), go_name(ty.element()))
+        }
         (Repr::Bytes, _) => "[]uint8".to_owned(),
         (Repr::Float, _) => "float64".to_owned(),
         (other, _) => format!("{other:?}").to_lowercase(),

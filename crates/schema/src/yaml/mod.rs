@@ -13,28 +13,23 @@ use crate::json::{self, Decoded};
 
 /// Decodes a request body: its first document, or `null` if it has none.
 pub fn decode(bytes: &[u8]) -> Result<Decoded, Error> {
-    let text = text(bytes)?;
-    let first = match json_documents(&text) {
-        Some(documents) => documents.into_iter().next(),
-        None => read::Documents::new(&text).next_document()?,
-    };
-    Ok(first.unwrap_or_default())
+    Ok(documents(text(bytes)?, 1)?.into_iter().next().unwrap_or_default())
 }
 
 /// Decodes a manifest file: every document that is not empty. The file may also be a series of JSON objects.
 pub fn decode_all(bytes: &[u8]) -> Result<Vec<Decoded>, Error> {
-    let text = text(bytes)?;
-    if let Some(documents) = json_documents(&text) {
-        return Ok(documents);
+    let mut text = text(bytes)?;
+    // kubectl ends the last line, which shows in a block scalar.
+    if !text.ends_with('\n') {
+        text.to_mut().push('\n');
     }
-    let mut reader = read::Documents::new(&text);
-    let mut documents = Vec::new();
-    while let Some(document) = reader.next_document()? {
-        if !document.value.is_null() {
-            documents.push(document);
-        }
-    }
+    let mut documents = documents(text, usize::MAX)?;
+    documents.retain(|document| !document.value.is_null());
     Ok(documents)
+}
+
+fn documents(text: Cow<'_, str>, limit: usize) -> Result<Vec<Decoded>, Error> {
+    json_documents(&text).map_or_else(|| read::documents(text, limit), Ok)
 }
 
 /// Most clients send JSON even where YAML is allowed, and that parser is many times faster.

@@ -1,8 +1,10 @@
 //! Builds JSON trees from YAML events, without recursion.
 
+use std::borrow::Cow;
+
 use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value};
-use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, StrInput};
+use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle, ScanError};
 
 use super::scalar;
 use crate::json::Decoded;
@@ -15,34 +17,62 @@ const MAX_COPIED_NODES: usize = 250_000;
 /// A long scalar counts as a node for each of this many bytes, or a few aliases could fill memory.
 const BYTES_PER_NODE: usize = 64;
 
-/// The documents of one input.
-pub(super) struct Documents<'a> {
-    parser: Parser<'a, StrInput<'a>>,
-    builder: TreeBuilder,
+/// How many spellings that only Go's parser accepts are rewritten in one input. Each costs a new parse.
+const MAX_REWRITES: usize = 32;
+
+/// Reads the first `limit` documents.
+pub(super) fn documents(mut text: Cow<'_, str>, limit: usize) -> Result<Vec<Decoded>, Error> {
+    let mut rewrites = 0;
+    loop {
+        let error = match parse(&text, limit) {
+            Ok(documents) => return Ok(documents),
+            Err(Failure::Tree(error)) => return Err(error),
+            Err(Failure::Syntax(error)) => error,
+        };
+        match rewrite(&text, &error).filter(|_| rewrites < MAX_REWRITES) {
+            Some(rewritten) => text = rewritten.into(),
+            None => return Err(Error::Yaml { line: error.marker().line(), problem: error.info() }),
+        }
+        rewrites += 1;
+    }
 }
 
-impl<'a> Documents<'a> {
-    pub fn new(text: &'a str) -> Self {
-        let mut options = Options::default();
-        options.set_emit_comments(false);
-        options.block_scalar_eof_without_line_feed = true;
-        // The tree builder enforces the real limit, which counts both styles together.
-        options.flow_nesting_limit = MAX_DEPTH + 1;
-        options.block_nesting_limit = MAX_DEPTH + 1;
-        Documents { parser: Parser::new_from_str_with_options(text, options), builder: TreeBuilder::default() }
+/// Go's parser is laxer than the specification about `[sh, -]` and `"text"# comment`.
+fn rewrite(text: &str, error: &ScanError) -> Option<String> {
+    let (before, after) = text.split_at_checked(error.marker().byte_offset()?)?;
+    match error.kind() {
+        ErrorKind::CommentNotSeparated => Some(format!("{before} {after}")),
+        ErrorKind::PlainScalarStartsWithDashFlowIndicator => Some(format!("{before}'-'{}", after.strip_prefix('-')?)),
+        _ => None,
     }
+}
 
-    pub fn next_document(&mut self) -> Result<Option<Decoded>, Error> {
-        for event in self.parser.by_ref() {
-            let (event, span) =
-                event.map_err(|error| Error::Yaml { line: error.marker().line(), problem: error.info() })?;
-            if matches!(event, Event::DocumentEnd { .. }) {
-                return Ok(Some(std::mem::take(&mut self.builder.document)));
-            }
-            self.builder.accept(event).map_err(|problem| Error::Yaml { line: span.start.line(), problem })?;
+enum Failure {
+    Syntax(ScanError),
+    Tree(Error),
+}
+
+fn parse(text: &str, limit: usize) -> Result<Vec<Decoded>, Failure> {
+    let mut options = Options::default();
+    options.set_emit_comments(false);
+    options.block_scalar_eof_without_line_feed = true;
+    // The tree builder enforces the real limit, which counts both styles together.
+    options.flow_nesting_limit = MAX_DEPTH + 1;
+    options.block_nesting_limit = MAX_DEPTH + 1;
+
+    let mut builder = TreeBuilder::default();
+    let mut documents = Vec::new();
+    for event in Parser::new_from_str_with_options(text, options) {
+        let (event, span) = event.map_err(Failure::Syntax)?;
+        if matches!(event, Event::DocumentEnd { .. }) {
+            documents.push(std::mem::take(&mut builder.document));
         }
-        Ok(None)
+        if documents.len() == limit {
+            break;
+        }
+        builder.accept(event).map_err(|problem| Failure::Tree(Error::Yaml { line: span.start.line(), problem }))?;
     }
+    Ok(documents)
 }
 
 #[derive(Clone)]

@@ -26,7 +26,8 @@ impl Scalar {
             ".nan" | ".NaN" | ".NAN" => Scalar::Float(f64::NAN),
             ".inf" | ".Inf" | ".INF" | "+.inf" | "+.Inf" | "+.INF" => Scalar::Float(f64::INFINITY),
             "-.inf" | "-.Inf" | "-.INF" => Scalar::Float(f64::NEG_INFINITY),
-            _ if text.starts_with(|c: char| c.is_ascii_digit() || matches!(c, '+' | '-' | '.')) => {
+            _ if text.starts_with('.') => float(text).map_or(Scalar::String, Scalar::Float),
+            _ if text.starts_with(|c: char| c.is_ascii_digit() || matches!(c, '+' | '-')) => {
                 let digits = text.replace('_', "");
                 integer(&digits)
                     .map(Scalar::Int)
@@ -68,6 +69,7 @@ pub(super) fn to_json(text: &str, plain: bool, tag: Option<&str>) -> Result<Valu
 pub(super) fn to_key(key: Value) -> Result<String, String> {
     match key {
         Value::String(text) => Ok(text),
+        Value::Number(number) if number.is_f64() => Ok((number.as_f64().unwrap_or_default() as f32).to_string()),
         Value::Bool(_) | Value::Number(_) => Ok(key.to_string()),
         Value::Null => Err("unsupported map key: null".to_owned()),
         Value::Array(_) | Value::Object(_) => {
