@@ -81,9 +81,7 @@ impl Input {
         match (channel, &mut self.stdin) {
             (Channel::Stdin, Some(stdin)) => {
                 // A command may exit without reading all of its input.
-                if stdin.write_all(data).await.is_err() {
-                    self.stdin = None;
-                }
+                let _ = stdin.write_all(data).await;
             }
             (Channel::Resize, _) => {
                 let sizes = serde_json::Deserializer::from_slice(data).into_iter::<Value>();

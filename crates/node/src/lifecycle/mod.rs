@@ -1,0 +1,8 @@
+//! A pod's life as plain data and pure functions.
+
+pub mod plan;
+pub mod recover;
+pub mod report;
+pub mod state;
+#[cfg(test)]
+mod tests;

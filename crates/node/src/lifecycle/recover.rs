@@ -1,0 +1,101 @@
+//! Rebuilds a pod's state from its status and from what the runtime reports, at start and as things happen.
+
+use jiff::Timestamp;
+use keelson_runtime::{ContainerState, ContainerStatus, Reference};
+use serde_json::json;
+
+use super::report::vanished;
+use super::state::{Health, Instance, Memo, Slot};
+use crate::pod::spec::Container;
+use crate::pod::status::{self, Terminated};
+
+/// What the API remembers of a container, on the assumption that the runtime has forgotten it.
+pub fn remembered(spec: &Container, status: Option<&status::ContainerStatus>, now: Timestamp) -> Slot {
+    let Some(status) = status.filter(|status| !status.container_id.is_empty()) else { return Slot::default() };
+    let last = status.last_state.terminated.clone();
+    let (exit, previous) = match (&status.state.terminated, last) {
+        (Some(exit), last) => (exit.clone(), last),
+        (None, Some(last)) if status.awaits_restart() => (last, None),
+        (None, last) => {
+            let started_at = status.state.running.as_ref().and_then(|running| running.started_at);
+            let container_id = status.container_id.clone();
+            (Terminated { started_at, finished_at: Some(now), container_id, ..vanished() }, last)
+        }
+    };
+    let current = Instance {
+        id: status.container_id.clone(),
+        attempt: status.restart_count,
+        started_at: exit.started_at,
+        exit: Some(exit),
+        image: status.image.clone(),
+        image_id: status.image_id.clone(),
+        user: status.user.clone(),
+        memo: Memo { image: spec.image.clone(), resources: status.resources.clone(), crashes: 0 },
+        health: match (status.ready, status.started, &status.state.running) {
+            (true, ..) => Health::Ready,
+            (_, true, _) => Health::Started,
+            (.., Some(_)) => Health::Starting,
+            _ => Health::Hooked,
+        },
+        ..Instance::default()
+    };
+    Slot { current: Some(current), previous, ..Slot::default() }
+}
+
+/// A container as the runtime named `runtime` reports it.
+pub fn instance(runtime: &str, status: ContainerStatus) -> Instance {
+    let id = format!("{runtime}://{}", status.id);
+    let exit = match status.state {
+        ContainerState::Exited(exit) => Some(Terminated {
+            exit_code: exit.code,
+            reason: exit.reason,
+            message: exit.message,
+            started_at: status.started_at,
+            finished_at: Some(exit.finished_at),
+            container_id: id.clone(),
+        }),
+        ContainerState::Created | ContainerState::Running => None,
+    };
+    let mut user = json!({"linux": {"uid": status.user.uid, "gid": status.user.gid}});
+    if !status.user.groups.is_empty() {
+        user["linux"]["supplementalGroups"] = status.user.groups.into();
+    }
+    let memo = status.annotations.get(Memo::ANNOTATION).and_then(|memo| serde_json::from_str(memo).ok());
+    let memo: Memo = memo.unwrap_or_default();
+    Instance {
+        id,
+        sandbox: status.sandbox,
+        attempt: status.attempt,
+        started_at: status.started_at,
+        exit,
+        // The runtime was given the image's id, so it does not know which name was meant.
+        image: Reference::parse(&memo.image).map_or(status.image, |name| name.to_string()),
+        image_id: status.image_ref,
+        user,
+        memo,
+        health: Health::Hooked,
+    }
+}
+
+/// Takes in the runtime's first word on a container, which overrides what was `remembered`. Oldest first.
+pub fn adopt(slot: &mut Slot, seen: Instance) {
+    match &mut slot.current {
+        Some(current) if current.id == seen.id => *current = Instance { health: current.health.clone(), ..seen },
+        Some(current) if current.attempt == seen.attempt + 1 => slot.previous = seen.exit,
+        _ => drop(observe(slot, seen)),
+    }
+}
+
+/// Takes in news of a container, which may come late or twice. Returns a run that is now too old to keep.
+pub fn observe(slot: &mut Slot, seen: Instance) -> Option<Terminated> {
+    match &mut slot.current {
+        Some(current) if current.id == seen.id => current.exit = current.exit.take().or(seen.exit),
+        Some(current) if current.attempt >= seen.attempt => {}
+        _ => {
+            slot.setback = None;
+            let replaced = slot.current.replace(seen).and_then(|instance| instance.exit);
+            return std::mem::replace(&mut slot.previous, replaced);
+        }
+    }
+    None
+}

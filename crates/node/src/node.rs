@@ -1,0 +1,99 @@
+//! The node as the rest of Keelson sees it.
+
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use keelson_client::Client;
+use keelson_network::Network;
+use keelson_runtime::Runtime;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
+
+use crate::context::Context;
+use crate::machine::Machine;
+use crate::{layout, manager, registration, server};
+
+/// What a node needs to be told.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The name of its Node object.
+    pub name: String,
+    /// It keeps volumes and logs in `pods` below this.
+    pub data_dir: PathBuf,
+    /// Its InternalIP, which is the host IP of its pods.
+    pub address: IpAddr,
+    /// How many pods it takes.
+    pub max_pods: u32,
+}
+
+impl Config {
+    /// A node with upstream's defaults.
+    pub fn new(name: impl Into<String>, data_dir: impl Into<PathBuf>, address: impl Into<IpAddr>) -> Self {
+        Self { name: name.into(), data_dir: data_dir.into(), address: address.into(), max_pods: 110 }
+    }
+}
+
+/// Why a node cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// The directory for pods cannot be made or read.
+    #[error("cannot use {path}")]
+    Directory {
+        /// The directory.
+        path: PathBuf,
+        /// The cause.
+        source: io::Error,
+    },
+    /// A later release laid the directory out.
+    #[error("{path} has format {found:?}, which this release cannot read; run the release that wrote it")]
+    Format {
+        /// The directory.
+        path: PathBuf,
+        /// Its format.
+        found: String,
+    },
+    /// The kernel did not say what the machine has.
+    #[error("cannot measure this machine's capacity")]
+    Machine(#[source] io::Error),
+}
+
+/// A node. Clones share it.
+#[derive(Clone)]
+pub struct Node(Arc<Context>);
+
+impl Node {
+    /// Prepares the node. `client` acts as `system:node:NAME`.
+    pub async fn start(
+        config: Config,
+        client: Client,
+        runtime: Arc<dyn Runtime>,
+        network: Network,
+    ) -> Result<Self, StartError> {
+        let pods_dir = layout::prepare(&config.data_dir)?;
+        let machine = Machine::measure(&pods_dir, config.max_pods).map_err(StartError::Machine)?;
+        Ok(Self(Arc::new(Context::new(config, machine, pods_dir, client, runtime, network))))
+    }
+
+    /// Registers the node and runs its pods until `stop`, which leaves them running.
+    pub async fn run(&self, stop: CancellationToken) {
+        let context = &self.0;
+        let _watches = context.stop.clone().drop_guard();
+        stop.run_until_cancelled(async {
+            let record = registration::register(context).await;
+            tokio::join!(
+                registration::renew_lease(context, &record),
+                registration::keep_status(context, &record),
+                manager::run(context, &record)
+            );
+        })
+        .await;
+    }
+
+    /// Serves the kubelet API on one HTTP/1.1 connection, whose peer the caller has already authorized.
+    pub async fn serve_connection(&self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        server::serve(self.0.clone(), Box::new(io)).await;
+    }
+}

@@ -1,0 +1,148 @@
+//! The ConfigMaps and Secrets that pods refer to. The node reads only those, each by name.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use keelson_client::{Client, ListOptions, Resource};
+use keelson_reconcile::{Cache, Key, Meta, View};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    ConfigMap,
+    Secret,
+}
+
+impl Kind {
+    /// Whichever of two alternative fields is set.
+    pub fn either<'a, T>(config_map: &'a Option<T>, secret: &'a Option<T>) -> Option<(Self, &'a T)> {
+        config_map.as_ref().map(|it| (Self::ConfigMap, it)).or(secret.as_ref().map(|it| (Self::Secret, it)))
+    }
+
+    pub fn not_found(self, name: &str) -> String {
+        format!("{} {name:?} not found", format!("{self:?}").to_lowercase())
+    }
+}
+
+/// The content of a ConfigMap or a Secret.
+#[derive(Debug, Default, Clone)]
+pub struct Data {
+    pub values: BTreeMap<String, Vec<u8>>,
+    /// A ConfigMap's `binaryData`, which reaches volumes but not environments.
+    pub binary: BTreeMap<String, Vec<u8>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Written<const SECRET: bool> {
+    metadata: Meta,
+    #[serde(default)]
+    data: BTreeMap<String, Option<String>>,
+    #[serde(default)]
+    binary_data: BTreeMap<String, Option<String>>,
+}
+
+impl<const SECRET: bool> View for Written<SECRET> {
+    const RESOURCE: Resource = if SECRET { Resource::SECRETS } else { Resource::CONFIG_MAPS };
+
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl<const SECRET: bool> Written<SECRET> {
+    fn decode(&self) -> Data {
+        let decode = |map: &BTreeMap<String, Option<String>>, base64| {
+            let bytes = |text: &str| if base64 { STANDARD.decode(text).unwrap_or_default() } else { text.into() };
+            map.iter().map(|(key, text)| (key.clone(), bytes(text.as_deref().unwrap_or_default()))).collect()
+        };
+        Data { values: decode(&self.data, SECRET), binary: decode(&self.binary_data, true) }
+    }
+}
+
+/// What is known of a watched object.
+#[derive(Debug, Clone)]
+pub enum Content {
+    Unknown,
+    Missing,
+    Present(Arc<Data>),
+}
+
+pub type Watched = watch::Receiver<Content>;
+
+pub struct Objects {
+    client: Client,
+    stop: CancellationToken,
+    watched: Mutex<HashMap<(Kind, Key), Weak<Watched>>>,
+}
+
+impl Objects {
+    pub fn new(client: Client, stop: CancellationToken) -> Self {
+        Self { client, stop, watched: Mutex::default() }
+    }
+
+    /// Reads an object as it is now; `None` if there is none.
+    pub async fn get(&self, kind: Kind, namespace: &str, name: &str) -> Result<Option<Data>, String> {
+        let result = match kind {
+            Kind::ConfigMap => self.read::<false>(namespace, name).await,
+            Kind::Secret => self.read::<true>(namespace, name).await,
+        };
+        match result {
+            Err(error) if error.is_not_found() => Ok(None),
+            result => result.map(Some).map_err(|error| format!("cannot read {kind:?} {name:?}: {error}")),
+        }
+    }
+
+    async fn read<const SECRET: bool>(&self, namespace: &str, name: &str) -> keelson_client::Result<Data> {
+        let reply = self.client.api(&Written::<SECRET>::RESOURCE, namespace).get(name).await?;
+        Ok(reply.json::<Written<SECRET>>()?.decode())
+    }
+
+    /// Follows an object, for as long as any caller keeps the result. Callers share one watch.
+    pub fn watch(&self, kind: Kind, namespace: &str, name: &str) -> Arc<Watched> {
+        let key = (kind, Key::new(namespace, name));
+        let mut watched = self.watched.lock();
+        if let Some(shared) = watched.get(&key).and_then(Weak::upgrade) {
+            return shared;
+        }
+        let shared = Arc::new(match kind {
+            Kind::ConfigMap => self.follow::<false>(namespace, name),
+            Kind::Secret => self.follow::<true>(namespace, name),
+        });
+        watched.retain(|_, watch| watch.strong_count() > 0);
+        watched.insert(key, Arc::downgrade(&shared));
+        shared
+    }
+
+    fn follow<const SECRET: bool>(&self, namespace: &str, name: &str) -> Watched {
+        let (content, receiver) = watch::channel(Content::Unknown);
+        let stop = self.stop.child_token();
+        let selection = ListOptions { field_selector: format!("metadata.name={name}"), ..ListOptions::default() };
+        let cache = Cache::<Written<SECRET>>::start(&self.client, namespace, selection, stop.clone());
+        let publisher = content.clone();
+        cache.subscribe(move |_, new| {
+            publisher.send_replace(new.map_or(Content::Missing, |object| Content::Present(Arc::new(object.decode()))));
+        });
+        tokio::spawn(async move {
+            let _watch = stop.drop_guard();
+            tokio::select! {
+                () = cache.synced() => {}
+                () = content.closed() => return,
+            }
+            content.send_if_modified(|content| {
+                let missing = matches!(content, Content::Unknown);
+                if missing {
+                    *content = Content::Missing;
+                }
+                missing
+            });
+            content.closed().await;
+        });
+        receiver
+    }
+}

@@ -1,0 +1,144 @@
+//! Sets a pod's volumes up, and keeps the projected ones current.
+
+mod atomic;
+mod mounts;
+mod projection;
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelson_reconcile::Backoff;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use self::atomic::Payload;
+pub use self::mounts::{bind_sub_path, remove_tree};
+use self::projection::Projector;
+use crate::context::{Context, blocking};
+use crate::layout::PodDir;
+use crate::pod::Pod;
+use crate::pod::volume::{EmptyDir, HostPath, Source, Volume};
+
+const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
+
+/// Where a volume is on the host.
+pub fn host_path(dir: &PodDir, volume: &Volume) -> PathBuf {
+    match &volume.source {
+        Source::HostPath(host) => PathBuf::from(&host.path),
+        Source::Projected(_) => dir.projections().join(&volume.name),
+        Source::EmptyDir(_) | Source::Unsupported => dir.empty_dir(&volume.name),
+    }
+}
+
+/// Runs until `stop`, calling `ready` once every volume has been set up. No write is under way when it returns.
+pub async fn keep(
+    context: Arc<Context>,
+    mut pods: watch::Receiver<Arc<Pod>>,
+    ready: impl FnOnce(),
+    stop: CancellationToken,
+) {
+    let first = pods.borrow_and_update().clone();
+    let dir = context.pod_dir(&first.metadata.uid);
+    let mut projector = Projector::new(&context, &first);
+    let mut settled = vec![false; first.spec.volumes.len()];
+    let (mut ready, mut failures) = (Some(ready), 0);
+    drop(first);
+    loop {
+        let pod = pods.borrow_and_update().clone();
+        let mut failed = false;
+        for (index, volume) in pod.spec.volumes.iter().enumerate() {
+            let payload = match &volume.source {
+                Source::Projected(projected) => stop.run_until_cancelled(projector.payload(&pod, projected)).await,
+                _ if settled[index] => continue,
+                _ => Some(Ok(Payload::new())),
+            };
+            let Some(payload) = payload else { return };
+            let (dir, owner) = (dir.clone(), pod.clone());
+            let set_up = move || set_up(&dir, &owner, &owner.spec.volumes[index], &payload.map_err(io::Error::other)?);
+            match blocking(set_up).await {
+                Ok(()) => settled[index] = true,
+                Err(error) => {
+                    failed = true;
+                    let message = format!("MountVolume.SetUp failed for volume {:?} : {error}", volume.name);
+                    context.recorder.warning(pod.reference(), "FailedMount", message);
+                }
+            }
+        }
+        if let Some(ready) = ready.take_if(|_| !settled.contains(&false)) {
+            ready();
+        }
+        failures = if failed { failures + 1 } else { 0 };
+        let relabelled =
+            |new: &Arc<Pod>| new.metadata.labels != pod.metadata.labels || new.annotations != pod.annotations;
+        tokio::select! {
+            () = stop.cancelled() => return,
+            () = projector.changed(!failed) => {}
+            () = tokio::time::sleep(RETRY.delay(failures)), if failed => {}
+            worker_gone = async { pods.wait_for(relabelled).await.is_err() } => if worker_gone { return },
+        }
+    }
+}
+
+fn set_up(dir: &PodDir, pod: &Pod, volume: &Volume, payload: &Payload) -> io::Result<()> {
+    let (path, group) = (host_path(dir, volume), pod.spec.security_context.fs_group);
+    match &volume.source {
+        Source::EmptyDir(empty) => set_up_empty(&path, empty, pod),
+        Source::HostPath(host) => check_host_path(&path, host),
+        Source::Projected(_) => {
+            mounts::ensure_tmpfs(&dir.projections(), None)?;
+            if !path.exists() {
+                fs::create_dir(&path)?;
+                open_to_all(&path, group)?;
+            }
+            atomic::write(&path, payload, group)
+        }
+        Source::Unsupported => Err(io::Error::other("this node does not support its type")),
+    }
+}
+
+fn set_up_empty(path: &Path, empty: &EmptyDir, pod: &Pod) -> io::Result<()> {
+    let group = pod.spec.security_context.fs_group;
+    if empty.medium == "Memory" {
+        let limits = [empty.size_limit.map_or(0, |size| size.value()), pod.needs.limits.memory];
+        if mounts::ensure_tmpfs(path, limits.into_iter().filter(|limit| *limit > 0).min())? {
+            open_to_all(path, group)?;
+        }
+    } else if !path.exists() {
+        // It gets its name last, so that a crash cannot leave it with the wrong mode.
+        let draft = path.with_extension("new");
+        fs::create_dir_all(&draft)?;
+        open_to_all(&draft, group)?;
+        fs::rename(draft, path)?;
+    }
+    Ok(())
+}
+
+/// With a group, what is made in the directory belongs to it too.
+fn open_to_all(directory: &Path, group: Option<u32>) -> io::Result<()> {
+    chown(directory, None, group)?;
+    fs::set_permissions(directory, Permissions::from_mode(if group.is_some() { 0o2777 } else { 0o777 }))
+}
+
+fn check_host_path(path: &Path, host: &HostPath) -> io::Result<()> {
+    match &*host.kind {
+        "" | "DirectoryOrCreate" if !path.exists() => fs::create_dir_all(path)?,
+        "FileOrCreate" if !path.exists() => fs::write(path, "")?,
+        _ => {}
+    }
+    let (expected, fits): (_, fn(&fs::FileType) -> bool) = match &*host.kind {
+        "Directory" | "DirectoryOrCreate" => ("directory", fs::FileType::is_dir),
+        "File" | "FileOrCreate" => ("file", fs::FileType::is_file),
+        "Socket" => ("socket file", fs::FileType::is_socket),
+        "CharDevice" => ("character device", fs::FileType::is_char_device),
+        "BlockDevice" => ("block device", fs::FileType::is_block_device),
+        _ => return Ok(()),
+    };
+    match fs::metadata(path) {
+        Ok(found) if fits(&found.file_type()) => Ok(()),
+        _ => Err(io::Error::other(format!("hostPath type check failed: {} is not a {expected}", host.path))),
+    }
+}
