@@ -2,6 +2,7 @@
 
 pub mod client;
 mod session;
+mod spdy;
 #[cfg(test)]
 mod tests;
 mod upgrade;

@@ -7,7 +7,7 @@ use hyper_util::rt::TokioIo;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 
 use crate::session::{Command, Outcome, Streams, Wanted};
-use crate::websocket;
+use crate::{spdy, websocket};
 
 /// Why a request cannot be upgraded.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,15 +63,27 @@ fn accept(headers: &HeaderMap, upgraded: OnUpgrade, wanted: Wanted, command: Com
     let reply = response.headers_mut();
     reply.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
 
-    let key = headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| asks_for("websocket")).ok_or(Refusal::NotAnUpgrade)?;
-    let protocol = negotiate(headers, header::SEC_WEBSOCKET_PROTOCOL, websocket::PROTOCOLS, reply)?;
-    let proof = HeaderValue::try_from(derive_accept_key(key.as_bytes())).map_err(|_| Refusal::NotAnUpgrade)?;
-    reply.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
-    reply.insert(header::SEC_WEBSOCKET_ACCEPT, proof);
+    let websocket_key = headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| asks_for("websocket"));
+    let protocol = if let Some(key) = websocket_key {
+        let proof = HeaderValue::try_from(derive_accept_key(key.as_bytes())).map_err(|_| Refusal::NotAnUpgrade)?;
+        reply.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+        reply.insert(header::SEC_WEBSOCKET_ACCEPT, proof);
+        negotiate(headers, header::SEC_WEBSOCKET_PROTOCOL, websocket::PROTOCOLS, reply)?
+    } else if asks_for("SPDY/3.1") {
+        reply.insert(header::UPGRADE, HeaderValue::from_static("SPDY/3.1"));
+        negotiate(headers, HeaderName::from_static("x-stream-protocol-version"), spdy::PROTOCOLS, reply)?
+    } else {
+        return Err(Refusal::NotAnUpgrade);
+    };
+    let over_websocket = websocket_key.is_some();
     tokio::spawn(async move {
-        match upgraded.await {
-            Ok(io) => websocket::serve(TokioIo::new(io), protocol, wanted, command).await,
-            Err(error) => tracing::debug!("the client left before its connection was upgraded: {error}"),
+        let served = match upgraded.await.map(TokioIo::new) {
+            Ok(io) if over_websocket => return websocket::serve(io, protocol, wanted, command).await,
+            Ok(io) => spdy::serve(io, protocol, wanted, command).await,
+            Err(error) => Err(std::io::Error::other(error)),
+        };
+        if let Err(error) = served {
+            tracing::debug!("a client's streams could not be set up: {error}");
         }
     });
     Ok(response)
