@@ -85,7 +85,9 @@ impl Store {
     /// selectable fields, they are read again, and the collection's history and watches end.
     pub fn collection(&self, layout: Layout) -> Collection {
         let find = |state: &State| state.tables.iter().position(|table| table.layout.prefix == layout.prefix);
-        let known = find(&self.shared.state.read()).map(|table| self.handle(table));
+        // In two statements: taking the read lock twice at once would deadlock with a waiting writer.
+        let known = find(&self.shared.state.read());
+        let known = known.map(|table| self.handle(table));
         if let Some(known) = &known
             && *known.layout == layout
         {

@@ -176,3 +176,22 @@ async fn the_store_agrees_with_the_model() {
         }
     }
 }
+
+/// The model's few keys fit in one node of a tree; these do not.
+#[tokio::test]
+async fn pages_of_a_large_collection_miss_nothing() {
+    let (store, pods) = new_store();
+    let random = &mut Rng::with_seed(1);
+    let numbered = |i: usize| pod(NAMESPACES[i % 3], &format!("p{i}"), "web", NODES[i / 3 % 3]);
+    let all = store.commit((0..3000).map(|i| pods.create(&numbered(i))).collect()).await.unwrap();
+    let (gone, mut left): (Vec<_>, Vec<_>) = all.into_iter().partition(|_| random.u8(..3) > 0);
+    store.commit(gone.iter().map(|object| pods.delete(object)).collect()).await.unwrap();
+    left.sort_by(|a, b| a.key().cmp(b.key()));
+
+    for (namespace, fields) in [("", ""), ("a", ""), ("", "spec.nodeName=n"), ("a-b", "spec.nodeName=")] {
+        let filter = filter(namespace, "", fields);
+        let selected = left.iter().filter(|object| filter.matches(object));
+        let expected: Vec<_> = selected.map(|object| (object.key().to_owned(), object.revision())).collect();
+        assert_eq!(paged(&pods, &filter, store.revision()), expected, "{namespace} {fields}");
+    }
+}
