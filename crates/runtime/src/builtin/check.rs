@@ -1,0 +1,58 @@
+//! Finds out whether this machine can run containers, by trying what a container needs.
+
+use std::path::Path;
+
+use rustix::fs::CWD;
+use rustix::mount::OpenTreeFlags;
+use rustix::thread::UnshareFlags;
+
+use super::spawner::make_read_only;
+use crate::error::{Context, Result, fail};
+use crate::{cgroup, files, shim};
+
+/// Fails, naming what is missing and what to do, unless containers can run with their state in `data_dir`. Blocks.
+pub fn check(data_dir: &Path) -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        fail!("running containers needs root; use sudo, or leave `node` out of --components");
+    }
+    for (file, kind) in [("mnt", "mount"), ("pid", "PID"), ("net", "network"), ("ipc", "IPC"), ("uts", "UTS")] {
+        let limit = std::fs::read_to_string(format!("/proc/sys/user/max_{file}_namespaces")).unwrap_or_default();
+        if !Path::new("/proc/self/ns").join(file).exists() {
+            fail!("the kernel has no {kind} namespaces, or /proc is not mounted; use a kernel built with them");
+        } else if limit.trim() == "0" {
+            fail!("{kind} namespaces are turned off; raise the sysctl user.max_{file}_namespaces");
+        }
+    }
+    cgroup::check_controllers()?;
+
+    let dir = files::open_versioned_dir(&data_dir.join(super::DIRECTORY), super::FORMAT)?;
+    let trial = dir.join(format!("check-{}", files::random_id()));
+    shim::prepare_overlay(&trial)?;
+    // The thread's mount namespace, and the trial mount, end with it.
+    let tried = std::thread::scope(|scope| scope.spawn(|| try_mounts(&trial, data_dir)).join());
+    files::remove_tree(&trial)?;
+    tried.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn try_mounts(trial: &Path, data_dir: &Path) -> Result<()> {
+    shim::unshare(UnshareFlags::NEWNS | UnshareFlags::FS)
+        .context("cannot create a mount namespace; Keelson needs CAP_SYS_ADMIN (in a container, --privileged)")?;
+    let cloned =
+        rustix::mount::open_tree(CWD, trial, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC);
+    (cloned.map_err(Into::into).and_then(|mount| make_read_only(&mount)))
+        .context("the kernel lacks the mount API that containers need; use Linux 5.12 or later")?;
+
+    match shim::mount_overlay(trial, &[]) {
+        Ok(root) => {
+            rustix::mount::unmount(&root, rustix::mount::UnmountFlags::DETACH).context("cannot unmount an overlay")
+        }
+        Err(_) if !std::fs::read_to_string("/proc/filesystems").is_ok_and(|kinds| kinds.contains("\toverlay\n")) => {
+            fail!("the kernel has no overlayfs; load it with `modprobe overlay`")
+        }
+        Err(error) => fail!(
+            "{} cannot hold containers' writable layers ({error}); choose a --data-dir on ext4, XFS, Btrfs or tmpfs, \
+             not on overlayfs or NFS",
+            data_dir.display()
+        ),
+    }
+}

@@ -1,0 +1,20 @@
+//! Images: their names, their store, and the ways that they get into it.
+
+mod archive;
+mod digest;
+mod extended;
+mod layer;
+pub(crate) mod lookup;
+mod manifest;
+mod own;
+mod pull;
+mod reference;
+mod store;
+
+#[cfg(test)]
+pub(crate) use manifest::RunConfig;
+pub use own::BUILTIN_IMAGE;
+pub(crate) use pull::Pulls;
+pub use reference::Reference;
+pub use store::ImageStore;
+pub(crate) use store::{DIRECTORY, Leased};

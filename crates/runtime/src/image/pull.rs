@@ -1,0 +1,197 @@
+//! Pulls images from registries, unpacking layers as they arrive.
+
+use std::collections::{HashMap, HashSet};
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, Shared};
+use futures_util::{FutureExt, StreamExt, stream};
+use oci_client::client::{Client, ClientConfig, ClientProtocol};
+use oci_client::{RegistryOperation, manifest as media, secrets};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::runtime::Handle;
+use tokio_util::io::StreamReader;
+
+use super::digest::Digest;
+use super::manifest::{Config, Descriptor, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Manifest, select_platform};
+use super::own::BUILTIN_IMAGE;
+use super::reference::{Reference, Version};
+use super::store::{Addition, ImageStore};
+use crate::api::{Image, RegistryAuth};
+use crate::error::{Context, Error, Result, fail};
+use crate::files::blocking;
+
+const PARALLEL_LAYERS: usize = 3;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a registry may send nothing.
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const MANIFEST_TYPES: &[&str] = &[
+    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
+    media::OCI_IMAGE_MEDIA_TYPE,
+    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
+    media::IMAGE_MANIFEST_MEDIA_TYPE,
+];
+
+type Pull = Shared<BoxFuture<'static, Result<Image>>>;
+
+/// The pulls under way. Askers share one only if their credentials are the same.
+#[derive(Default)]
+pub struct Pulls(Mutex<HashMap<(Reference, Option<RegistryAuth>), Pull>>);
+
+impl Pulls {
+    pub async fn pull(self: &Arc<Self>, store: &ImageStore, name: &str, auth: Option<RegistryAuth>) -> Result<Image> {
+        let store = store.clone();
+        if name == BUILTIN_IMAGE {
+            return blocking(move || store.get(BUILTIN_IMAGE)?.ok_or(Error::NotFound(BUILTIN_IMAGE.into()))).await;
+        }
+        let key = (Reference::parse(name)?, auth);
+        let (pulls, (reference, auth)) = (self.clone(), key.clone());
+        let pull = async move {
+            let pulled = pull(&store, &reference, auth.clone()).await;
+            let pulled = pulled.context(format_args!("cannot pull {reference}"));
+            let _ = tokio::task::spawn_blocking(move || store.sweep()).await;
+            pulls.0.lock().remove(&(reference, auth));
+            pulled
+        };
+        // A task of its own finishes the pull even if every asker leaves.
+        let start = || tokio::spawn(pull).map(|joined| joined.context("the pull ended early")?).boxed().shared();
+        let shared = self.0.lock().entry(key).or_insert_with(start).clone();
+        shared.await
+    }
+}
+
+async fn pull(store: &ImageStore, reference: &Reference, auth: Option<RegistryAuth>) -> Result<Image> {
+    let registry = Registry::connect(reference, auth).await?;
+    let (top, mut manifest) = registry.manifest(&reference.version).await?;
+    for _ in 0..MAX_INDEX_DEPTH {
+        let Manifest::Index(entries) = &manifest else { break };
+        manifest = registry.manifest(&Version::Digest(select_platform(entries)?.digest.clone())).await?.1;
+    }
+    let Manifest::Image { config, layers } = manifest else { fail!("its indexes nest too deeply") };
+    let config = registry.config(config).await?;
+    config.expect_layers(layers.len())?;
+
+    let store = store.clone();
+    let addition = Arc::new(blocking(move || store.begin()).await?);
+    let mut seen = HashSet::new();
+    let missing = layers.into_iter().zip(config.layers.clone());
+    let missing: Vec<_> =
+        missing.filter(|(_, layer)| seen.insert(layer.clone()) && !addition.has_layer(layer)).collect();
+    // Layers in flight finish even after one fails, so that a retry needs fewer and nothing writes after the sweep.
+    let fetches = stream::iter(missing).map(|(blob, layer)| registry.layer(addition.clone(), blob, layer));
+    fetches.buffer_unordered(PARALLEL_LAYERS).collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+
+    let names = [reference.clone(), reference.with_digest(top)];
+    blocking(move || addition.commit(&config, &names)).await
+}
+
+/// A session with one repository.
+struct Registry {
+    client: Client,
+    auth: secrets::RegistryAuth,
+    name: Reference,
+}
+
+impl Registry {
+    async fn connect(name: &Reference, auth: Option<RegistryAuth>) -> Result<Self> {
+        let auth = match auth {
+            None => secrets::RegistryAuth::Anonymous,
+            Some(RegistryAuth::Basic { username, password }) => secrets::RegistryAuth::Basic(username, password),
+            Some(RegistryAuth::Token(token)) => secrets::RegistryAuth::Bearer(token),
+        };
+        // Most registries on this machine have no certificate; no other may go without.
+        let secure = Self::open(name, auth.clone(), ClientProtocol::Https).await;
+        match secure {
+            Err(secure) if name.is_loopback() => match Self::open(name, auth, ClientProtocol::Http).await {
+                Err(plain) if plain != secure => fail!("{plain} (and over TLS: {secure})"),
+                plain => plain,
+            },
+            secure => secure,
+        }
+    }
+
+    async fn open(name: &Reference, auth: secrets::RegistryAuth, protocol: ClientProtocol) -> Result<Self> {
+        let loopback = name.is_loopback();
+        let build = move || {
+            let mut config = ClientConfig {
+                protocol,
+                connect_timeout: Some(CONNECT_TIMEOUT),
+                read_timeout: Some(READ_TIMEOUT),
+                user_agent: concat!("keelson/", env!("CARGO_PKG_VERSION")),
+                ..ClientConfig::default()
+            };
+            if loopback {
+                // Naming a proxy that no host uses is the only way to turn off those in the environment.
+                config.http_proxy = Some("http://localhost".into());
+                config.no_proxy = Some("*,127.0.0.0/8,::1".into());
+            }
+            Client::try_from(config).context("cannot set up an HTTP client")
+        };
+        // Building a client reads the machine's root certificates.
+        let registry = Self { client: blocking(build).await?, auth, name: name.clone() };
+        let target = registry.target(&name.version);
+        // Signing in shows whether the registry speaks this protocol, but with a token it makes no request.
+        let reached = match registry.auth {
+            secrets::RegistryAuth::Bearer(_) if loopback => {
+                registry.client.fetch_manifest_digest(&target, &registry.auth).await.map(drop)
+            }
+            _ => registry.client.auth(&target, &registry.auth, RegistryOperation::Pull).await.map(drop),
+        };
+        reached.map(|()| registry).context("cannot sign in to the registry")
+    }
+
+    fn target(&self, version: &Version) -> oci_client::Reference {
+        let (registry, repository) = (self.name.registry().to_owned(), self.name.repository().to_owned());
+        match version {
+            Version::Tag(tag) => oci_client::Reference::with_tag(registry, repository, tag.clone()),
+            Version::Digest(digest) => oci_client::Reference::with_digest(registry, repository, digest.to_string()),
+        }
+    }
+
+    async fn manifest(&self, version: &Version) -> Result<(Digest, Manifest)> {
+        let fetched = self.client.pull_manifest_raw(&self.target(version), &self.auth, MANIFEST_TYPES).await;
+        let (bytes, _) = fetched.context("cannot fetch the manifest")?;
+        let digest = Digest::of(&bytes);
+        if let Version::Digest(wanted) = version {
+            wanted.verify(&digest)?;
+        }
+        Ok((digest, Manifest::parse(&bytes)?))
+    }
+
+    /// A blocking reader, which stops at the size that the manifest gave.
+    async fn blob(&self, blob: &Descriptor) -> Result<impl Read + Send + use<>> {
+        let response = self.client.pull_blob_stream(&self.target(&self.name.version), blob.digest.as_str()).await;
+        let response = response.context(format_args!("cannot fetch {}", blob.digest))?;
+        Ok(Download { body: StreamReader::new(response).take(blob.size), runtime: Handle::current() })
+    }
+
+    async fn config(&self, blob: Descriptor) -> Result<Config> {
+        let mut source = self.blob(&blob).await?.take(MAX_DOCUMENT_BYTES);
+        blocking(move || {
+            let mut bytes = Vec::new();
+            source.read_to_end(&mut bytes).context("cannot fetch the configuration")?;
+            blob.digest.verify(&Digest::of(&bytes))?;
+            Config::parse(bytes)
+        })
+        .await
+    }
+
+    async fn layer(&self, addition: Arc<Addition>, blob: Descriptor, layer: Digest) -> Result<()> {
+        let mut source = self.blob(&blob).await?;
+        blocking(move || addition.unpack_layer(&mut source, Some(&blob.digest), &layer)).await
+    }
+}
+
+/// Lets a blocking thread read a response.
+struct Download<R> {
+    body: R,
+    runtime: Handle,
+}
+
+impl<R: AsyncRead + Unpin> Read for Download<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.runtime.block_on(self.body.read(buffer))
+    }
+}

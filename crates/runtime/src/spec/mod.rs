@@ -1,0 +1,168 @@
+//! Turns a container's configuration and its image into everything that the shim needs to start it.
+
+mod capabilities;
+mod mounts;
+mod signal;
+mod user;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use capabilities::own_capabilities;
+pub use mounts::{Filesystem, SHM_DIR};
+pub use signal::parse_signal;
+
+use crate::api::{ContainerConfig, PidMode, SandboxConfig, Seccomp, User};
+use crate::cgroup::Cgroup;
+use crate::error::{Result, fail};
+use crate::image::{Leased, lookup};
+
+/// The name of the file, in a container's directory, that holds its [`Spec`].
+pub const SPEC_FILE: &str = "spec.json";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A shim may be older than the Keelson that writes this. It refuses a field that it does not know, rather than run
+/// a container less confined than asked; so a new field must be left out while it has its default.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Spec {
+    pub process: Process,
+    pub filesystem: Filesystem,
+    pub cgroup: Cgroup,
+    pub own_pid_namespace: bool,
+    pub own_cgroup_namespace: bool,
+    pub log_path: PathBuf,
+    pub stdin: bool,
+    pub tty: bool,
+}
+
+/// What the first process and every exec have in common.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Process {
+    pub args: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub working_dir: PathBuf,
+    pub user: User,
+    /// Such as `CAP_CHOWN`.
+    pub capabilities: Vec<String>,
+    pub no_new_privileges: bool,
+    pub oom_score_adj: i32,
+}
+
+/// Where a container will run.
+pub struct Surroundings<'a> {
+    pub sandbox: &'a SandboxConfig,
+    pub sandbox_dir: &'a Path,
+    pub cgroup: Cgroup,
+    /// The capabilities that the node has to give, one bit each.
+    pub capabilities: u64,
+}
+
+impl Spec {
+    pub fn new(config: &ContainerConfig, image: &Leased, place: Surroundings) -> Result<Self> {
+        let security = &config.security;
+        // A privileged container is unconfined whatever its profile, as under every runtime.
+        if security.seccomp != Seccomp::Unconfined && !security.privileged {
+            fail!("the built-in runtime cannot enforce seccomp profiles; use the type Unconfined");
+        }
+        let read = |path: &str| {
+            String::from_utf8_lossy(&lookup::read(&image.layers, path.as_ref()).unwrap_or_default()).into_owned()
+        };
+        let image_user = image.run.user.as_deref().unwrap_or_default();
+        let (user, home) = user::resolve(image_user, security, &read("/etc/passwd"), &read("/etc/group"))?;
+        let working_dir =
+            [&config.working_dir, &image.run.working_dir].into_iter().flatten().find(|dir| !dir.is_empty());
+        let process = Process {
+            args: arguments(config, image)?,
+            env: environment(config, image, &place.sandbox.hostname, &home)?,
+            working_dir: Path::new("/").join(working_dir.map_or("", String::as_str)),
+            user,
+            capabilities: capabilities::resolve(security, place.capabilities)?,
+            no_new_privileges: security.no_new_privileges,
+            oom_score_adj: config.oom_score_adj.clamp(-1000, 1000),
+        };
+        if !config.log_path.is_absolute() {
+            fail!("the log path {:?} is not absolute", config.log_path);
+        }
+        Ok(Self {
+            process,
+            filesystem: Filesystem::new(config, image.layers.clone(), &place)?,
+            own_pid_namespace: place.sandbox.pid == PidMode::Container,
+            own_cgroup_namespace: place.cgroup.is_v2() && !security.privileged,
+            cgroup: place.cgroup,
+            log_path: config.log_path.clone(),
+            stdin: config.stdin,
+            tty: config.tty,
+        })
+    }
+}
+
+fn arguments(config: &ContainerConfig, image: &Leased) -> Result<Vec<String>> {
+    // Docker writes a cleared entrypoint as one empty string.
+    let entrypoint = image.run.entrypoint.as_deref().filter(|words| *words != [""]).unwrap_or_default();
+    let args = match (&config.command[..], &config.args[..]) {
+        ([], []) => [entrypoint, image.run.cmd.as_deref().unwrap_or_default()].concat(),
+        ([], args) => [entrypoint, args].concat(),
+        (command, args) => [command, args].concat(),
+    };
+    if args.is_empty() {
+        fail!("no command specified, and the image has none");
+    }
+    Ok(args)
+}
+
+fn environment(config: &ContainerConfig, image: &Leased, hostname: &str, home: &str) -> Result<Vec<(String, String)>> {
+    let defaults = [("PATH", DEFAULT_PATH), ("HOME", home)].into_iter().chain(config.tty.then_some(("TERM", "xterm")));
+    let from_image = image.run.env.iter().flatten().filter_map(|variable| variable.split_once('='));
+    let given = config.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    let mut env: Vec<(String, String)> = Vec::new();
+    let mut positions = std::collections::HashMap::new();
+    for (name, value) in defaults.chain(from_image).chain([("HOSTNAME", hostname)]).chain(given) {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            fail!("the environment variable {name:?} has an invalid name, or a NUL byte in its value");
+        }
+        match *positions.entry(name).or_insert(env.len()) {
+            position if position < env.len() => env[position].1 = value.to_owned(),
+            _ => env.push((name.to_owned(), value.to_owned())),
+        }
+    }
+    Ok(env)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::image::RunConfig;
+
+    fn words(text: &str) -> Vec<String> {
+        text.split_whitespace().map(str::to_owned).collect()
+    }
+
+    fn image(run: RunConfig) -> Leased {
+        Leased { name: String::new(), image_ref: String::new(), run, layers: vec![] }
+    }
+
+    #[test]
+    fn the_command_overrides_the_image() {
+        let full = image(RunConfig { entrypoint: Some(words("entry")), cmd: Some(words("cmd")), ..Default::default() });
+        for (command, args, expected) in
+            [("", "", "entry cmd"), ("", "a", "entry a"), ("c", "", "c"), ("c", "a", "c a")]
+        {
+            let config = ContainerConfig { command: words(command), args: words(args), ..Default::default() };
+            assert_eq!(arguments(&config, &full).unwrap(), words(expected));
+        }
+        assert!(arguments(&ContainerConfig::default(), &image(RunConfig::default())).is_err());
+    }
+
+    #[test]
+    fn later_variables_win() {
+        let image =
+            image(RunConfig { env: Some(words("PATH=/bin A=1=2 B=image HOSTNAME=builder")), ..Default::default() });
+        let config = ContainerConfig { env: vec![("B".into(), "pod".into())], ..Default::default() };
+        let env = environment(&config, &image, "web", "/root").unwrap();
+        let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        assert_eq!(env, words("PATH=/bin HOME=/root A=1=2 B=pod HOSTNAME=web"));
+    }
+}

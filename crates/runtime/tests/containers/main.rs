@@ -1,0 +1,109 @@
+//! Runs real containers, in network and mount namespaces of the test's own.
+
+mod archives;
+mod confinement;
+mod exec;
+mod fixture;
+mod images;
+mod lifecycle;
+mod registry;
+mod workload;
+
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use rustix::mount::MountPropagationFlags;
+use rustix::thread::UnshareFlags;
+
+use fixture::Node;
+
+/// Holds the name of the test that a process is to run.
+const TEST_VARIABLE: &str = "KEELSON_RUNTIME_TEST";
+
+type Test = for<'a> fn(&'a mut Node) -> LocalBoxFuture<'a, ()>;
+
+macro_rules! tests {
+    ($($module:ident::$test:ident),* $(,)?) => {
+        &[$((concat!(stringify!($module), "::", stringify!($test)), |node| Box::pin($module::$test(node)))),*]
+    };
+}
+
+const TESTS: &[(&str, Test)] = tests![
+    lifecycle::output_and_exit_codes_are_kept,
+    lifecycle::bad_requests_fail_and_say_why,
+    lifecycle::stopping_signals_and_then_kills,
+    lifecycle::pods_outlive_the_runtime,
+    lifecycle::a_dead_shim_is_noticed,
+    lifecycle::reset_leaves_nothing,
+    lifecycle::pods_start_in_parallel,
+    confinement::defaults_confine,
+    confinement::the_security_context_is_applied,
+    confinement::a_pod_shares_namespaces,
+    confinement::volumes_are_mounted,
+    confinement::limits_are_enforced,
+    confinement::devices_are_filtered_in_the_unified_hierarchy,
+    exec::streams_and_exit_codes_arrive,
+    exec::a_terminal_is_resized,
+    exec::a_time_out_kills_the_command,
+    images::layers_stack,
+    images::every_archive_format_imports,
+    images::bad_archives_leave_nothing,
+    images::layers_stay_while_in_use,
+    registry::images_are_pulled,
+];
+
+fn main() -> ExitCode {
+    if let Some(code) = keelson_runtime::reexec() {
+        return code;
+    }
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    if let Some(("act", steps)) = args.split_first().map(|(first, rest)| (first.as_str(), rest)) {
+        return workload::act(steps);
+    }
+    if let Ok(name) = std::env::var(TEST_VARIABLE) {
+        TESTS.iter().filter(|(known, _)| *known == name).for_each(|(_, test)| run(*test));
+        return ExitCode::SUCCESS;
+    }
+
+    let filter = args.iter().find(|arg| !arg.starts_with('-')).map_or("", String::as_str);
+    let names = TESTS.iter().map(|(name, _)| *name).filter(|name| name.contains(filter));
+    if args.iter().any(|arg| arg == "--list") {
+        names.for_each(|name| println!("{name}: test"));
+        return ExitCode::SUCCESS;
+    }
+    if !rustix::process::geteuid().is_root() {
+        skip("real containers need root");
+        return ExitCode::SUCCESS;
+    }
+    // SAFETY: the descriptor table stays shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.expect("a network namespace");
+    let failed = names.filter(|name| !passes(name)).count();
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Runs a test in a process and a mount namespace of its own.
+fn passes(name: &str) -> bool {
+    enter_mount_namespace();
+    let status = Command::new(std::env::current_exe().unwrap()).env(TEST_VARIABLE, name).status().unwrap();
+    println!("test {name} ... {}", if status.success() { "ok" } else { "FAILED" });
+    status.success()
+}
+
+fn enter_mount_namespace() {
+    // SAFETY: the descriptor table stays shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }.expect("a mount namespace");
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+}
+
+fn run(test: Test) {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut node = Node::new().await;
+        tokio::time::timeout(Duration::from_secs(120), test(&mut node)).await.expect("the test is stuck");
+    });
+}
+
+fn skip(reason: &str) {
+    assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "a test cannot be skipped in CI: {reason}");
+    println!("skipped: {reason}");
+}
