@@ -1,5 +1,6 @@
 //! Quantities, selectors, names, field paths, Status errors and feature gates.
 
+mod feature_gates;
 mod field;
 mod field_selector;
 mod int_or_string;
@@ -11,6 +12,7 @@ mod selector;
 mod status;
 pub mod time;
 
+pub use feature_gates::{FeatureGateError, FeatureGates, Stage};
 pub use field::{FieldError, FieldErrorKind, FieldErrors, FieldPath};
 pub use field_selector::{FieldRequirement, FieldSelector};
 pub use int_or_string::IntOrString;

@@ -1,0 +1,160 @@
+//! Node.
+
+use std::collections::BTreeSet;
+
+use keelson_primitives::{JsonExt, names};
+use serde_json::Value;
+
+use super::resource_list;
+use crate::defaults::{Defaults, sync_with_list};
+use crate::validation::{Seen, ip};
+use crate::{Column, Context, Field, Resource, SelectableField, Strategy, Subresource, table};
+
+/// What a taint can do to pods.
+pub const TAINT_EFFECTS: &[&str] = &["NoSchedule", "PreferNoSchedule", "NoExecute"];
+
+pub const RESOURCE: Resource = Resource {
+    namespaced: false,
+    short_names: &["no"],
+    subresources: &[Subresource::STATUS],
+    keeps_status_on_create: true,
+    selectable_fields: &[SelectableField::at(&["spec.unschedulable"]).or("false")],
+    columns: &[
+        Column::NAME,
+        Column::text("Status", "Whether the node can run pods.", readiness),
+        Column::text("Roles", "The roles that its labels give it.", roles),
+        Column::AGE,
+        Column::string("Version", "The version of its node agent.", "status.nodeInfo.kubeletVersion"),
+        Column::text("Internal-IP", "Its address in the cluster.", |node| address(node, "InternalIP")).wide(),
+        Column::text("External-IP", "Its address from outside.", |node| address(node, "ExternalIP")).wide(),
+        Column::string_or("OS-Image", "Its operating system.", "status.nodeInfo.osImage", "<unknown>").wide(),
+        Column::string_or("Kernel-Version", "Its kernel.", "status.nodeInfo.kernelVersion", "<unknown>").wide(),
+        Column::string_or(
+            "Container-Runtime",
+            "What runs its containers.",
+            "status.nodeInfo.containerRuntimeVersion",
+            "<unknown>",
+        )
+        .wide(),
+    ],
+    ..Resource::new(super::V1, "Node", "nodes", &Node)
+};
+
+fn readiness(node: &Value) -> String {
+    let state = match table::condition(node, "Ready") {
+        Value::Null => "Unknown",
+        ready if ready.str_at("status") == "True" => "Ready",
+        _ => "NotReady",
+    };
+    if node.bool_at("spec.unschedulable") { format!("{state},SchedulingDisabled") } else { state.to_owned() }
+}
+
+fn roles(node: &Value) -> String {
+    let by_key = node.entries_at("metadata.labels").filter_map(|(key, _)| key.strip_prefix("node-role.kubernetes.io/"));
+    let roles: BTreeSet<_> = by_key.chain(node.label("kubernetes.io/role")).filter(|role| !role.is_empty()).collect();
+    table::or(table::join(roles, ","), "<none>")
+}
+
+fn address(node: &Value, address_type: &str) -> String {
+    let address = node.items_at("status.addresses").iter().find(|address| address.str_at("type") == address_type);
+    address.map_or("<none>", |address| address.str_at("address")).to_owned()
+}
+
+struct Node;
+
+impl Strategy for Node {
+    fn default(&self, node: &mut Value) {
+        sync_with_list(node, "spec.podCIDR", "spec.podCIDRs", "");
+        node.round_resources("status.capacity").round_resources("status.allocatable");
+        if let Some(capacity) = node.opt_at("status.capacity").filter(|_| !node.has("status.allocatable")) {
+            node.set_at("status.allocatable", capacity.clone());
+        }
+    }
+
+    fn prepare_create(&self, node: &mut Value, context: Context) {
+        node.remove_at("status.config");
+        self.prepare_update(node, &Value::Null, context);
+    }
+
+    fn prepare_update(&self, node: &mut Value, old: &Value, context: Context) {
+        // Dynamic configuration of the kubelet was removed.
+        if !old.has("spec.configSource") {
+            node.remove_at("spec.configSource");
+        }
+        context.drop_gated("NodeDeclaredFeatures", "status.declaredFeatures", node, old);
+    }
+
+    fn validate(&self, node: Field, context: Context) {
+        validate_taints(node.field("spec.taints").rooted_at("metadata.taints"));
+        for list in [node.field("status.capacity"), node.field("status.allocatable")] {
+            list.value.entries_at("").for_each(|(name, _)| resource_list::validate_amount(name, list.member(name)));
+        }
+        node.optional("status.nodeInfo.swap.capacity").rooted_at("status.nodeSwapStatus.capacity").positive();
+        let ranges = node.optional("spec.podCIDRs");
+        ranges.items().for_each(|range| _ = range.legacy_range(range.str(), context));
+        ranges.must(ip::one_per_family(ranges.strings_at("")), "may specify no more than one CIDR for each IP family");
+    }
+
+    fn validate_update(&self, node: Field, old: &Value, context: Context) {
+        self.validate(node, context);
+        let mut addresses = Seen::new();
+        for address in node.each("status.addresses") {
+            address.when(!addresses.insert((address.str_at("type"), address.str_at("address")))).duplicate();
+        }
+        for (path, name) in [("spec.podCIDRs", "podCIDR"), ("spec.providerID", "providerID")] {
+            if old.has(path) && node.at(path) != old.at(path) {
+                node.field(path).forbidden(&format!("node updates may not change {name} except from \"\" to valid"));
+            }
+        }
+        node.field("spec.externalID").if_changed(old.at("spec.externalID")).forbidden("may not be updated");
+    }
+
+    fn validate_subresource(&self, node: Field, old: &Value, context: Context) {
+        self.validate_update(node, old, context);
+    }
+
+    fn warn(&self, node: Field, _: &Value) {
+        node.optional("spec.externalID").warn("this field is deprecated, and is unused by Kubernetes");
+    }
+}
+
+fn validate_taints(taints: Field) {
+    let mut seen = Seen::new();
+    for taint in taints.items() {
+        let identity = (taint.field("key").qualified_name().str(), taint.str_at("effect"));
+        taint.optional("value").format(names::label_value);
+        taint.required("effect").one_of(TAINT_EFFECTS);
+        taint.when(!seen.insert(identity)).duplicate();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{check_creates, check_updates, create, row};
+    use serde_json::json;
+
+    #[test]
+    fn rules() {
+        let taint = json!({"key": "k", "effect": "NoSchedule"});
+        let node = json!({
+            "metadata": {"labels": {"node-role.kubernetes.io/worker": ""}},
+            "spec": {"podCIDR": "10.244.0.0/24", "taints": [taint], "unschedulable": true},
+            "status": {"capacity": {"pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        #[rustfmt::skip]
+        check_creates(&RESOURCE, node.clone(), &[
+            ("/spec/taints/1",        taint,         &["metadata.taints[1] Duplicate"]),
+            ("/spec/podCIDR",         json!("x"),    &["spec.podCIDRs[0] Invalid"]),
+            ("/status/capacity/pods", json!("500m"), &["status.allocatable.pods Invalid", "status.capacity.pods Invalid"]),
+        ]);
+        let stored = create(&RESOURCE, node);
+        assert_eq!(stored.at("spec.podCIDRs"), &json!(["10.244.0.0/24"]));
+        assert!(row(&RESOURCE, &stored).starts_with("a|Ready,SchedulingDisabled|worker|5m||<none>|"));
+        #[rustfmt::skip]
+        check_updates(&RESOURCE, &stored, "", &[
+            ("/spec/podCIDR",    json!("10.244.1.0/24"), &["spec.podCIDRs Forbidden"]),
+            ("/spec/providerID", json!("first"),         &[]),
+        ]);
+    }
+}

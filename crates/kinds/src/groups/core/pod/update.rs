@@ -1,0 +1,167 @@
+//! What may change in a pod that exists.
+
+use std::collections::HashSet;
+
+use keelson_primitives::{JsonExt, Quantity};
+use serde_json::Value;
+
+use super::scheduling::REQUIRED;
+use super::{annotations, is_sidecar, spec};
+use crate::validation::{Seen, ip};
+use crate::{Context, Field};
+
+const ONLY_THESE_MAY_CHANGE: &str = "pod updates may not change fields other than `spec.containers[*].image`,\
+    `spec.initContainers[*].image`,`spec.activeDeadlineSeconds`,`spec.tolerations` (only additions to existing \
+    tolerations),`spec.terminationGracePeriodSeconds` (allow it to be set to 1 if it was previously negative)";
+
+/// Checks a change to a pod.
+pub fn validate_pod(pod: Field, old: &Value, context: Context) {
+    annotations::validate_update(pod, old);
+    let (spec, old) = (pod.field("spec"), old.at("spec"));
+    if spec.value == old {
+        return annotations::validate(pod.optional("metadata.annotations"), spec);
+    }
+    spec::validate_pod(pod, context);
+    for list in ["containers", "initContainers"] {
+        if spec.items_at(list).len() != old.items_at(list).len() {
+            return spec.field(list).forbidden("pod updates may not add or remove containers");
+        }
+    }
+    let deadline = spec.field("activeDeadlineSeconds");
+    match (deadline.as_i64(), old.i64_at("activeDeadlineSeconds")) {
+        (Some(new), _) if !(0..=i32::MAX.into()).contains(&new) => return,
+        (Some(new), Some(old)) if new > old => return deadline.invalid("must be less than or equal to previous value"),
+        (None, Some(_)) => deadline.invalid("must not update from a positive integer to nil value"),
+        _ => {}
+    }
+    validate_tolerations_kept(spec.field("tolerations"), old.items_at("tolerations"));
+    let gates: Seen<_> = old.items_at("schedulingGates").iter().map(|gate| gate.str_at("name")).collect();
+    for name in spec.each("schedulingGates").map(|gate| gate.field("name")).filter(|name| !gates.contains(name.str())) {
+        name.forbidden(&format!("only deletion is allowed, but found new scheduling gate '{}'", name.str()));
+    }
+    let gated = old.has("schedulingGates");
+    if gated {
+        validate_placement_narrows(spec, old);
+    }
+    spec.when(fixed_part(&spec, gated) != fixed_part(old, gated)).forbidden(ONLY_THESE_MAY_CHANGE);
+}
+
+/// A spec without what may change, and with its amounts in one spelling.
+fn fixed_part(spec: &Value, gated: bool) -> Value {
+    let mut spec = spec.clone();
+    for path in ["activeDeadlineSeconds", "tolerations", "schedulingGates"] {
+        spec.remove_at(path);
+    }
+    for list in ["containers", "initContainers"] {
+        for container in spec.items_at_mut(list) {
+            container.remove_at("image");
+            for amounts in ["resources.limits", "resources.requests"] {
+                for amount in container.ensure_object(amounts).values_mut() {
+                    *amount = Quantity::from_json(amount).map(Quantity::milli_value).into();
+                }
+            }
+        }
+    }
+    if gated {
+        spec.remove_at("nodeSelector");
+        spec.ensure_object("affinity").remove("nodeAffinity");
+    }
+    spec
+}
+
+fn validate_tolerations_kept(tolerations: Field, old: &[Value]) {
+    fn identity(toleration: &Value) -> [&str; 4] {
+        ["key", "operator", "value", "effect"].map(|name| toleration.str_at(name))
+    }
+    let kept: HashSet<_> = tolerations.items_at("").iter().map(identity).collect();
+    let all_kept = old.iter().all(|toleration| kept.contains(&identity(toleration)));
+    tolerations.when(!all_kept).forbidden("existing toleration can not be modified except its tolerationSeconds");
+}
+
+/// Until its gates are cleared, a pod may be confined to fewer nodes, but not released to more.
+fn validate_placement_narrows(spec: Field, old: &Value) {
+    let selector = spec.field("nodeSelector");
+    let kept = old.entries_at("nodeSelector").all(|(key, value)| selector[key] == *value);
+    selector.must(kept, "only additions to spec.nodeSelector are allowed (no mutations or deletions)");
+
+    let terms = spec.field("affinity.nodeAffinity").field(REQUIRED).field("nodeSelectorTerms");
+    let old_terms = old.at("affinity.nodeAffinity").at(REQUIRED).items_at("nodeSelectorTerms");
+    if !old_terms.is_empty() && terms.len() != old_terms.len() {
+        return terms.invalid("no additions/deletions to non-empty NodeSelectorTerms list are allowed");
+    }
+    for (term, old) in terms.items().zip(old_terms) {
+        let extended =
+            ["matchExpressions", "matchFields"].iter().all(|list| term.items_at(list).starts_with(old.items_at(list)));
+        let was_empty = !old.has("matchExpressions") && !old.has("matchFields");
+        term.must(
+            extended && (!was_empty || term.is_empty()),
+            "only additions are allowed (no mutations or deletions)",
+        );
+    }
+}
+
+/// Checks a change to a pod's status.
+pub fn validate_status(pod: Field, old: &Value, context: Context) {
+    annotations::validate_update(pod, old);
+    annotations::validate(pod.optional("metadata.annotations"), pod.field("spec"));
+    let status = pod.field("status").keeps("qosClass", old.at("status"));
+    status.optional("observedGeneration").non_negative();
+    for condition in status.each("conditions") {
+        condition.field("type").qualified_name();
+        condition.optional("observedGeneration").non_negative();
+    }
+    let nominated = status.optional("nominatedNodeName").if_changed(old.at("status.nominatedNodeName")).dns_subdomain();
+    nominated
+        .when(old.has("spec.nodeName") && context.gates.enabled("ClearingNominatedNodeNameAfterBinding"))
+        .forbidden("may not be set on pods that are already bound to a node");
+    for list in ["podIPs", "hostIPs"] {
+        let addresses = status.optional(list).if_changed(old.at("status").at(list));
+        addresses.items().for_each(|address| _ = address.field("ip").reported_at(address).legacy_ip(context));
+        let dual_stack = ip::one_per_family(addresses.items_at("").iter().map(|address| address.str_at("ip")));
+        addresses.must(dual_stack, "may specify no more than one IP for each IP family");
+    }
+    let first = status.optional("hostIPs").index(0).field("ip");
+    first.must(first.str() == status.str_at("hostIP"), "must be equal to `hostIP`");
+
+    let mut claims = Seen::new();
+    for claim in status.each("resourceClaimStatuses") {
+        let name = claim.field("name").unique(&mut claims);
+        let known = pod.items_at("spec.resourceClaims").iter().any(|claim| claim.at("name") == name.value);
+        name.must(known, "must match the name of an entry in `spec.resourceClaims`");
+        claim.optional("resourceClaimName").reported_at(name).dns_subdomain();
+    }
+    validate_no_revival(status, old);
+}
+
+/// A container that has ended for good may not be reported as anything else.
+fn validate_no_revival(status: Field, old: &Value) {
+    let lists = [
+        ("containerStatuses", "spec.containers"),
+        ("initContainerStatuses", "spec.initContainers"),
+        ("ephemeralContainerStatuses", "spec.ephemeralContainers"),
+    ];
+    let restarts_all = |container: &Value| {
+        container.items_at("restartPolicyRules").iter().any(|r| r.str_at("action") == "RestartAllContainers")
+    };
+    if lists.iter().flat_map(|(_, containers)| old.items_at(containers)).any(restarts_all) {
+        return;
+    }
+    for (statuses, containers) in lists {
+        for before in old.at("status").items_at(statuses).iter().filter(|before| before.has("state.terminated")) {
+            let container =
+                old.items_at(containers).iter().find(|c| c.at("name") == before.at("name")).unwrap_or(&Value::Null);
+            let policy = container.at("restartPolicy").as_str().unwrap_or(old.str_at("spec.restartPolicy"));
+            let may_restart = match policy {
+                _ if statuses == "ephemeralContainerStatuses" => false,
+                _ if is_sidecar(container) || container.has("restartPolicyRules") => true,
+                "OnFailure" => before.int_at("state.terminated.exitCode") != 0,
+                _ => policy == "Always",
+            };
+            for now in status.when(!may_restart).each(statuses).filter(|now| now.at("name") == before.at("name")) {
+                now.field("state")
+                    .when(!now.has("state.terminated"))
+                    .forbidden("may not be transitioned to non-terminated state");
+            }
+        }
+    }
+}

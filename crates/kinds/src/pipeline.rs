@@ -1,0 +1,108 @@
+//! The steps of a write, in the order the API server takes them: default, prepare, validate, warn, canonicalize.
+
+use keelson_primitives::{FieldErrors, JsonExt, Status, names};
+use keelson_schema::Catalog;
+use serde_json::{Value, json};
+
+use crate::validation::{Walk, metadata};
+use crate::{Context, Resource};
+
+impl Resource {
+    /// Fills in every default of the kind.
+    pub fn default(&self, object: &mut Value) {
+        self.strategy.default(object);
+    }
+
+    /// Sets and clears what the server owns in a new object.
+    pub fn prepare_create(&self, object: &mut Value, context: Context) {
+        if self.has_status() && !self.keeps_status_on_create {
+            object.set_at("status", self.empty_status());
+        }
+        if !self.generation_tracks.is_empty() {
+            object.set_at("metadata.generation", 1);
+        }
+        self.strategy.prepare_create(object, context);
+    }
+
+    /// Undoes changes that this subresource may not make, and raises the generation if the spec changed.
+    pub fn prepare_update(&self, object: &mut Value, old: &Value, context: Context) {
+        let writes_status = context.subresource == "status";
+        if writes_status {
+            object.copy_from(old, "spec");
+        } else if self.has_status() && context.subresource.is_empty() {
+            object.copy_from(old, "status");
+        }
+        object.copy_from(old, "metadata.generation");
+        self.strategy.prepare_update(object, old, context);
+        if !writes_status && self.generation_tracks.iter().any(|path| object.at(path) != old.at(path)) {
+            object.set_at("metadata.generation", old.int_at("metadata.generation").saturating_add(1));
+        }
+    }
+
+    /// Checks a prepared new object.
+    pub fn validate_create(&self, object: &Value, context: Context) -> Result<(), Status> {
+        let errors = Walk::errors(object, |root| {
+            let meta = root.field("metadata");
+            metadata::validate(meta, self.namespaced, self.name_format);
+            meta.when(self.qualified_finalizers).check(metadata::validate_finalizer_domains);
+            self.strategy.validate(root, context);
+        });
+        self.verdict(object, errors)
+    }
+
+    /// Checks a prepared change.
+    pub fn validate_update(&self, object: &Value, old: &Value, context: Context) -> Result<(), Status> {
+        let errors = Walk::errors(object, |root| {
+            let meta = root.field("metadata");
+            metadata::validate(meta, self.namespaced, names::path_segment);
+            metadata::validate_update(meta, old.at("metadata"));
+            meta.when(self.qualified_finalizers).check(metadata::validate_finalizer_domains);
+            match context.subresource {
+                "" | "scale" => self.strategy.validate_update(root, old, context),
+                _ => self.strategy.validate_subresource(root, old, context),
+            }
+        });
+        self.verdict(object, errors)
+    }
+
+    /// The warnings for a valid object. Writes through a subresource get none.
+    pub fn warnings(&self, object: &Value, old: Option<&Value>, context: Context) -> Vec<String> {
+        if !context.subresource.is_empty() {
+            return Vec::new();
+        }
+        Walk::warnings(object, |root| self.strategy.warn(root, old.unwrap_or(&Value::Null)))
+    }
+
+    /// Puts a valid object into the one form that is stored.
+    pub fn canonicalize(&self, object: &mut Value) {
+        self.strategy.canonicalize(object);
+    }
+
+    /// The dotted paths that a write through `subresource` cannot change, and so must not come to manage.
+    pub fn reset_fields(&self, subresource: &str) -> &'static [&'static str] {
+        self.strategy.reset_fields(subresource).unwrap_or(match subresource {
+            "status" => &["spec"],
+            _ if self.has_status() => &["status"],
+            _ => &[],
+        })
+    }
+
+    fn has_status(&self) -> bool {
+        self.subresource("status").is_some()
+    }
+
+    /// The status as Go writes its zero value.
+    fn empty_status(&self) -> Value {
+        let mut status = json!({});
+        if let Some(field) =
+            Catalog::builtin().kind(self.group, self.version, self.kind).and_then(|ty| ty.field("status"))
+        {
+            keelson_schema::normalize(field.ty(), &mut status).expect("an empty object fits every struct");
+        }
+        status
+    }
+
+    fn verdict(&self, object: &Value, errors: FieldErrors) -> Result<(), Status> {
+        errors.into_result().map_err(|errors| Status::invalid(&self.qualified_kind(), object.name(), errors))
+    }
+}
