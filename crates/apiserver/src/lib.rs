@@ -1,1 +1,25 @@
-//! The API server: HTTP in, one request pipeline, discovery.
+//! The API server: HTTP in, one request pipeline for every kind, discovery.
+//!
+//! `connection` authenticates, `route` authorizes and picks a verb, and `read` and `write` serve every resource in the
+//! `registry` alike. What differs between kinds lives in `keelson_kinds`.
+
+mod authorizer;
+mod bootstrap;
+mod call;
+mod config;
+mod connection;
+mod discovery;
+mod paths;
+mod proxy;
+mod read;
+mod registry;
+mod route;
+mod server;
+mod services;
+mod wire;
+mod write;
+
+pub use config::{Config, NodeDialer, NodeStream};
+pub use keelson_auth::UserInfo;
+pub use server::{ApiServer, StartError};
+pub use wire::body::Body;

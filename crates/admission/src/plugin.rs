@@ -1,0 +1,71 @@
+//! What a plugin is given, and what it may do.
+
+use async_trait::async_trait;
+use keelson_auth::UserInfo;
+use keelson_primitives::Status;
+use serde_json::Value;
+
+/// What a request does to its object. A patch is an update, or a create if it makes the object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Create,
+    Update,
+    Delete,
+    /// Exec, attach or port-forward.
+    Connect,
+}
+
+/// A request under admission.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// What is being done.
+    pub operation: Operation,
+    /// The plural with its group, such as `pods` or `deployments.apps`.
+    pub resource: &'a str,
+    /// Empty for the object itself.
+    pub subresource: &'a str,
+    /// Empty at cluster scope.
+    pub namespace: &'a str,
+    /// The object's name.
+    pub name: &'a str,
+    /// Who asks.
+    pub user: &'a UserInfo,
+    /// Nothing will be stored, so a plugin must have no side effect.
+    pub dry_run: bool,
+    /// The stored object, for an update or a delete.
+    pub old: Option<&'a Value>,
+    /// The rest of the cluster.
+    pub cluster: &'a dyn Lookup,
+}
+
+/// Reads current objects, without authorization.
+pub trait Lookup: Sync {
+    /// An object in its storage version. `resource` is the plural with its group.
+    fn get(&self, resource: &str, namespace: &str, name: &str) -> Option<Value>;
+}
+
+/// Whether a plugin edited the object, which then needs its defaults again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mutation {
+    Unchanged,
+    Changed,
+}
+
+/// One admission rule. Both steps may be called again when a write is retried.
+///
+/// The object is `null` for a delete or a connect.
+#[async_trait]
+pub trait Plugin: Send + Sync {
+    /// Whether the plugin wants to see this request at all.
+    fn handles(&self, request: &Request<'_>) -> bool;
+
+    /// Edits or refuses the object, before it is validated.
+    async fn mutate(&self, _request: &Request<'_>, _object: &mut Value) -> Result<Mutation, Status> {
+        Ok(Mutation::Unchanged)
+    }
+
+    /// Refuses or accepts the object as it would be stored.
+    async fn validate(&self, _request: &Request<'_>, _object: &Value) -> Result<(), Status> {
+        Ok(())
+    }
+}

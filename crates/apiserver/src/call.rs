@@ -1,0 +1,74 @@
+//! An authorized request for a resource that exists.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use keelson_admission::Operation;
+use keelson_auth::UserInfo;
+use keelson_primitives::Status;
+use keelson_store::Object;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::registry::Served;
+use crate::server::Shared;
+use crate::wire::media::Accepted;
+use crate::wire::query::Query;
+use crate::wire::target::Target;
+
+/// Everything about a request but its body.
+pub struct Call<'a> {
+    pub server: &'a Shared,
+    pub served: &'a Arc<Served>,
+    pub user: UserInfo,
+    pub target: Target<'a>,
+    pub query: Query<'a>,
+    pub headers: &'a HeaderMap,
+    pub accepted: Accepted,
+    /// Sent with the response, be it a success or not.
+    pub warnings: Mutex<Vec<String>>,
+}
+
+impl Call<'_> {
+    /// The current version of the object in the URL.
+    pub fn stored(&self) -> Result<Arc<Object>, Status> {
+        self.served.collection.get(self.target.namespace, self.target.name).ok_or_else(|| self.not_found())
+    }
+
+    pub fn not_found(&self) -> Status {
+        Status::not_found(&self.served.name, self.target.name)
+    }
+
+    pub fn warn(&self, warnings: Vec<String>) {
+        self.warnings.lock().extend(warnings);
+    }
+
+    /// Checks a further verb that the request turns out to need.
+    pub fn authorize(&self, verb: &str) -> Result<(), Status> {
+        self.server.authorizer.check(&self.user, &self.target.access(verb))
+    }
+
+    /// The request as the rules of its kind see it.
+    pub fn context(&self) -> keelson_kinds::Context<'_> {
+        keelson_kinds::Context { gates: &self.server.config.feature_gates, subresource: self.target.subresource }
+    }
+
+    /// The request as admission plugins see it.
+    pub fn admission<'a>(
+        &'a self,
+        operation: Operation,
+        name: &'a str,
+        old: Option<&'a Value>,
+        dry_run: bool,
+    ) -> keelson_admission::Request<'a> {
+        let Target { namespace, subresource, .. } = self.target;
+        let (resource, user, cluster) = (&self.served.name, &self.user, &self.server.registry);
+        keelson_admission::Request { operation, resource, subresource, namespace, name, user, dry_run, old, cluster }
+    }
+
+    /// Runs both admission steps for a request that carries no object.
+    pub async fn admit_without_object(&self, request: keelson_admission::Request<'_>) -> Result<(), Status> {
+        self.server.admission.mutate(&request, &mut Value::Null).await?;
+        self.server.admission.validate(&request, &Value::Null).await
+    }
+}

@@ -1,0 +1,39 @@
+//! What the API server needs from whoever starts it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use ipnet::IpNet;
+use keelson_primitives::FeatureGates;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// Settings of an [`ApiServer`](crate::ApiServer).
+pub struct Config {
+    /// Where cluster IPs come from: one range, or one of each family with the default family first.
+    pub service_ranges: Vec<IpNet>,
+    /// Where node ports come from.
+    pub node_port_range: RangeInclusive<u16>,
+    /// Where pods reach this server: the endpoint of the `kubernetes` Service.
+    pub advertise_address: SocketAddr,
+    /// The PEM certificates of the authorities whose client certificates are trusted.
+    pub client_ca_pem: String,
+    /// Decides which gated fields and resources are served.
+    pub feature_gates: FeatureGates,
+    /// Carries logs, exec, attach and port-forward to nodes.
+    pub nodes: Arc<dyn NodeDialer>,
+}
+
+/// A two-way byte stream.
+pub trait NodeStream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> NodeStream for T {}
+
+/// Opens connections to the kubelet API of nodes.
+#[async_trait]
+pub trait NodeDialer: Send + Sync {
+    /// Returns a stream on which the node named `node` speaks HTTP/1.1 and already trusts the caller.
+    async fn dial(&self, node: &str) -> io::Result<Box<dyn NodeStream>>;
+}

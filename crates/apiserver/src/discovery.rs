@@ -1,0 +1,204 @@
+//! The documents that tell clients which groups, versions and resources exist.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelson_kinds::{Resource, Subresource};
+use keelson_openapi::OpenApi;
+use keelson_primitives::JsonExt;
+use serde_json::{Value, json};
+
+use crate::registry::Served;
+
+pub const AGGREGATED_MEDIA_TYPE: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
+
+/// An encoded document, and a hash of it for its ETag.
+pub struct Document {
+    pub bytes: Bytes,
+    pub hash: String,
+}
+
+/// Every description of one set of resources. Paths have no leading slash.
+pub struct Discovery {
+    legacy: BTreeMap<String, Bytes>,
+    core: Document,
+    named_groups: Document,
+    pub openapi: OpenApi,
+}
+
+struct Group<'a> {
+    name: &'a str,
+    /// The preferred one first.
+    versions: Vec<Version<'a>>,
+}
+
+struct Version<'a> {
+    name: &'a str,
+    api_version: &'a str,
+    resources: Vec<&'a Resource>,
+}
+
+impl Discovery {
+    pub fn new(served: &[Arc<Served>]) -> Self {
+        let (core, named): (Vec<_>, Vec<_>) = grouped(served).into_iter().partition(|group| group.name.is_empty());
+        let mut legacy = BTreeMap::new();
+        let mut add = |path: String, document: Value| legacy.insert(path, Bytes::from(document.to_string()));
+        let groups: Value = named.iter().map(legacy_group).collect();
+        add("apis".into(), json!({"kind": "APIGroupList", "apiVersion": "v1", "groups": groups}));
+        for group in &named {
+            let mut document = legacy_group(group);
+            document.set_at("kind", "APIGroup");
+            document.set_at("apiVersion", "v1");
+            add(format!("apis/{}", group.name), document);
+        }
+        for (root, groups) in [("api", &core), ("apis", &named)] {
+            for version in groups.iter().flat_map(|group| &group.versions) {
+                add(format!("{root}/{}", version.api_version), legacy_resources(version));
+            }
+        }
+        let openapi = OpenApi::new(served.iter().map(|served| openapi_resource(&served.resource)).collect());
+        Self { legacy, core: aggregate(&core), named_groups: aggregate(&named), openapi }
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        std::iter::once("api").chain(self.legacy.keys().map(String::as_str))
+    }
+
+    pub fn legacy(&self, path: &str) -> Option<&Bytes> {
+        self.legacy.get(path)
+    }
+
+    pub fn aggregated(&self, path: &str) -> Option<&Document> {
+        match path {
+            "api" => Some(&self.core),
+            "apis" => Some(&self.named_groups),
+            _ => None,
+        }
+    }
+}
+
+fn grouped(served: &[Arc<Served>]) -> Vec<Group<'_>> {
+    fn find_or_add<T>(items: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: T) -> &mut T {
+        let at = items.iter().position(is_it).unwrap_or_else(|| {
+            items.push(new);
+            items.len() - 1
+        });
+        &mut items[at]
+    }
+    let mut groups = Vec::new();
+    for Served { resource, api_version, .. } in served.iter().map(Arc::as_ref) {
+        let new = Group { name: resource.group, versions: Vec::new() };
+        let group = find_or_add(&mut groups, |group| group.name == resource.group, new);
+        let new = Version { name: resource.version, api_version, resources: Vec::new() };
+        let version = find_or_add(&mut group.versions, |version| version.name == resource.version, new);
+        let at = version.resources.partition_point(|other| other.plural < resource.plural);
+        version.resources.insert(at, resource);
+    }
+    groups
+}
+
+fn legacy_group(group: &Group<'_>) -> Value {
+    let versions: Value =
+        group.versions.iter().map(|it| json!({"groupVersion": it.api_version, "version": it.name})).collect();
+    json!({"name": group.name, "preferredVersion": versions[0], "versions": versions})
+}
+
+fn legacy_resources(version: &Version<'_>) -> Value {
+    let mut entries = Vec::new();
+    for resource in &version.resources {
+        let entry = |name: &str, singular: &str, kind: &str, verbs: &[&str]| json!({"name": name, "singularName": singular, "namespaced": resource.namespaced, "kind": kind, "verbs": verbs});
+        entries
+            .push(with_aliases(entry(resource.plural, &resource.singular(), resource.kind, resource.verbs), resource));
+        for subresource in resource.subresources {
+            let (group, version, kind) = response_kind(resource, subresource);
+            let mut entry = entry(&format!("{}/{}", resource.plural, subresource.name), "", kind, subresource.verbs);
+            if !version.is_empty() {
+                entry.set_at("group", group);
+                entry.set_at("version", version);
+            }
+            entries.push(entry);
+        }
+    }
+    json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version.api_version, "resources": entries})
+}
+
+fn with_aliases(mut entry: Value, resource: &Resource) -> Value {
+    for (key, aliases) in [("shortNames", resource.short_names), ("categories", resource.categories)] {
+        if !aliases.is_empty() {
+            entry.set_at(key, aliases);
+        }
+    }
+    entry
+}
+
+/// The group, version and kind of a subresource's body.
+fn body_kind<'a>(resource: &'a Resource, subresource: &'a Subresource) -> (&'a str, &'a str, &'a str) {
+    subresource.body.unwrap_or((resource.group, resource.version, resource.kind))
+}
+
+/// As `body_kind`, but discovery leaves out a group and version that are the resource's own.
+fn response_kind<'a>(resource: &'a Resource, subresource: &'a Subresource) -> (&'a str, &'a str, &'a str) {
+    match body_kind(resource, subresource) {
+        (group, version, kind) if (group, version) == (resource.group, resource.version) => ("", "", kind),
+        foreign => foreign,
+    }
+}
+
+fn aggregate(groups: &[Group<'_>]) -> Document {
+    let version = |version: &Version<'_>| {
+        let resources: Value = version.resources.iter().map(|resource| aggregated_resource(resource)).collect();
+        json!({"version": version.name, "resources": resources, "freshness": "Current"})
+    };
+    let group = |group: &Group<'_>| {
+        let metadata = if group.name.is_empty() { json!({}) } else { json!({"name": group.name}) };
+        json!({"metadata": metadata, "versions": group.versions.iter().map(version).collect::<Value>()})
+    };
+    let items: Value = groups.iter().map(group).collect();
+    let list = json!({"kind": "APIGroupDiscoveryList", "apiVersion": "apidiscovery.k8s.io/v2", "metadata": {}, "items": items});
+    let (text, mut hasher) = (list.to_string(), DefaultHasher::new());
+    text.hash(&mut hasher);
+    Document { bytes: text.into(), hash: format!("{:016X}", hasher.finish()) }
+}
+
+fn aggregated_resource(resource: &Resource) -> Value {
+    let kind = |(group, version, kind): (&str, &str, &str)| json!({"group": group, "version": version, "kind": kind});
+    let mut entry = json!({
+        "resource": resource.plural,
+        "responseKind": kind(("", "", resource.kind)),
+        "scope": if resource.namespaced { "Namespaced" } else { "Cluster" },
+        "singularResource": resource.singular(),
+        "verbs": resource.verbs,
+    });
+    for subresource in resource.subresources {
+        let kind = kind(response_kind(resource, subresource));
+        let described = json!({"subresource": subresource.name, "responseKind": kind, "verbs": subresource.verbs});
+        entry.ensure_array("subresources").push(described);
+    }
+    with_aliases(entry, resource)
+}
+
+fn openapi_resource(resource: &Resource) -> keelson_openapi::Resource {
+    let owned = |verbs: &[&str]| verbs.iter().map(|verb| (*verb).to_owned()).collect();
+    let subresource = |subresource: &Subresource| {
+        let (group, version, kind) = body_kind(resource, subresource);
+        keelson_openapi::Subresource {
+            name: subresource.name.into(),
+            group: group.into(),
+            version: version.into(),
+            kind: kind.into(),
+            verbs: owned(subresource.verbs),
+        }
+    };
+    keelson_openapi::Resource {
+        group: resource.group.into(),
+        version: resource.version.into(),
+        plural: resource.plural.into(),
+        kind: resource.kind.into(),
+        namespaced: resource.namespaced,
+        returns_deleted_object: resource.returns_deleted_object,
+        verbs: owned(resource.verbs),
+        subresources: resource.subresources.iter().map(subresource).collect(),
+    }
+}

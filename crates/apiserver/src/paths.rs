@@ -1,0 +1,136 @@
+//! The paths that are not resources: health, version, discovery and OpenAPI.
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CACHE_CONTROL, ETAG, IF_NONE_MATCH, VARY};
+use http::request::Parts;
+use http::{HeaderValue, Method, StatusCode};
+use keelson_primitives::{GIT_VERSION, KUBERNETES_MAJOR, KUBERNETES_MINOR, Status};
+use serde_json::{Value, json};
+
+use crate::discovery::AGGREGATED_MEDIA_TYPE;
+use crate::server::Shared;
+use crate::wire::body::{self, Response};
+use crate::wire::media::{self, Encoding, MediaRange};
+use crate::wire::query::Query;
+use crate::wire::target::method_not_allowed;
+
+const JSON: &str = "application/json";
+const OTHER_PATHS: [&str; 5] = ["/healthz", "/livez", "/openapi/v3", "/readyz", "/version"];
+
+pub fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Status> {
+    let path = path.trim_matches('/');
+    let query = Query::parse(head.uri.query().unwrap_or_default());
+    let response = match path.split_once('/').unwrap_or((path, "")) {
+        ("", _) => index(server),
+        (probe @ ("healthz" | "livez" | "readyz"), check) => health(server, probe, check, &query)?,
+        ("version", "") => json_response(&version()),
+        ("api" | "apis", _) => discovery(server, path, head)?,
+        ("openapi", rest) => openapi(server, rest, head, &query)?,
+        _ => return Err(Status::no_such_path()),
+    };
+    if matches!(head.method, Method::GET | Method::HEAD) { Ok(response) } else { Err(method_not_allowed()) }
+}
+
+fn json_response(document: &Value) -> Response {
+    body::whole(StatusCode::OK, JSON, format!("{document:#}\n"))
+}
+
+fn index(server: &Shared) -> Response {
+    let discovery = server.registry.discovery().paths().map(|path| format!("/{path}"));
+    json_response(&json!({"paths": discovery.chain(OTHER_PATHS.map(str::to_owned)).collect::<Value>()}))
+}
+
+/// `only` names a single check, or is empty for all of them.
+fn health(server: &Shared, probe: &str, only: &str, query: &Query<'_>) -> Result<Response, Status> {
+    let mut checks = vec![("ping", true)];
+    if probe == "readyz" {
+        checks.push(("shutdown", !server.stopping.is_cancelled()));
+    }
+    checks.retain(|(name, _)| only.is_empty() || *name == only);
+    if checks.is_empty() {
+        return Err(Status::no_such_path());
+    }
+    checks.retain(|(name, _)| query.all("exclude").all(|excluded| excluded != *name));
+
+    let passed = checks.iter().all(|(_, passed)| *passed);
+    let line =
+        |(name, passed): &(&str, bool)| if *passed { format!("[+]{name} ok\n") } else { format!("[-]{name} failed\n") };
+    let report = || checks.iter().map(line).collect::<String>();
+    let (code, text) = match (passed, query.get("verbose")) {
+        (true, None) => (StatusCode::OK, "ok".to_owned()),
+        (true, Some(_)) => (StatusCode::OK, format!("{}{probe} check passed\n", report())),
+        (false, _) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{}{probe} check failed\n", report())),
+    };
+    Ok(body::whole(code, "text/plain; charset=utf-8", text))
+}
+
+fn version() -> Value {
+    let architecture = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    // Generated clients insist on every field, also those that mean nothing outside Go.
+    json!({
+        "major": KUBERNETES_MAJOR,
+        "minor": KUBERNETES_MINOR,
+        "emulationMajor": KUBERNETES_MAJOR,
+        "emulationMinor": KUBERNETES_MINOR,
+        "gitVersion": GIT_VERSION,
+        "gitCommit": "",
+        "gitTreeState": "",
+        "buildDate": "",
+        "goVersion": "",
+        "compiler": "rustc",
+        "platform": format!("{}/{architecture}", std::env::consts::OS),
+    })
+}
+
+fn discovery(server: &Shared, path: &str, head: &Parts) -> Result<Response, Status> {
+    let discovery = server.registry.discovery();
+    let aggregated = ("apidiscovery.k8s.io", "v2", "APIGroupDiscoveryList");
+    let ranges = MediaRange::preferred(media::header(&head.headers, ACCEPT));
+    let mut json_conversions =
+        ranges.iter().filter(|it| it.encoding() == Some(Encoding::Json)).map(MediaRange::conversion);
+    let wanted = json_conversions.find(|conversion| [aggregated, ("", "", "")].contains(conversion));
+    if let Some(document) = discovery.aggregated(path).filter(|_| wanted == Some(aggregated)) {
+        return Ok(tagged(head, AGGREGATED_MEDIA_TYPE, &document.bytes, &document.hash, "public"));
+    }
+    if path == "api" {
+        let address = json!({"clientCIDR": "0.0.0.0/0", "serverAddress": server.config.advertise_address});
+        let versions = json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": [address]});
+        return Ok(json_response(&versions));
+    }
+    Ok(body::whole(StatusCode::OK, JSON, discovery.legacy(path).ok_or_else(Status::no_such_path)?.clone()))
+}
+
+fn openapi(server: &Shared, path: &str, head: &Parts, query: &Query<'_>) -> Result<Response, Status> {
+    let openapi = &server.registry.discovery().openapi;
+    let document = match path {
+        "v3" => Some(openapi.index()),
+        _ => path.strip_prefix("v3/").and_then(|group_version| openapi.document(group_version)),
+    };
+    let document = document.ok_or_else(Status::no_such_path)?;
+    let accept = media::header(&head.headers, ACCEPT);
+    if !accept.is_empty() && !MediaRange::preferred(accept).iter().any(|it| it.encoding() == Some(Encoding::Json)) {
+        return Err(Status::from_code(406, format!("only the following media types are accepted: {JSON}")));
+    }
+    let names_its_content = query.text("hash") == document.hash;
+    let caching = if names_its_content { "public, immutable, max-age=31536000" } else { "no-cache, private" };
+    Ok(tagged(head, JSON, &document.bytes, &document.hash, caching))
+}
+
+/// A document with an ETag, or 304 if the client has it already.
+fn tagged(head: &Parts, media_type: &'static str, bytes: &Bytes, hash: &str, caching: &'static str) -> Response {
+    let tag = format!("\"{hash}\"");
+    let mut response = if media::header(&head.headers, IF_NONE_MATCH).split(',').any(|known| known.trim() == tag) {
+        body::whole(StatusCode::NOT_MODIFIED, media_type, Bytes::new())
+    } else {
+        body::whole(StatusCode::OK, media_type, bytes.clone())
+    };
+    let headers = response.headers_mut();
+    headers.extend(HeaderValue::try_from(tag).ok().map(|tag| (ETAG, tag)));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static(caching));
+    headers.insert(VARY, HeaderValue::from_static("Accept"));
+    response
+}

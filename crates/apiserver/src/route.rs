@@ -1,0 +1,135 @@
+//! Takes a request from its caller's identity to the code for its verb.
+
+use http::header::CACHE_CONTROL;
+use http::request::Parts;
+use http::{HeaderValue, Method};
+use hyper::upgrade::OnUpgrade;
+use keelson_auth::{Access, UserInfo};
+use keelson_kinds::Resource;
+use keelson_primitives::{FieldSelector, Status};
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+
+use crate::call::Call;
+use crate::server::Shared;
+use crate::wire::body::{self, RequestBody, Response};
+use crate::wire::encode;
+use crate::wire::media::{self, Accepted};
+use crate::wire::query::Query;
+use crate::wire::target::{Target, Verb, method_not_allowed};
+use crate::{paths, proxy, read, write};
+
+/// Answers any request. `user` is `None` if the caller could not be authenticated.
+pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Request<RequestBody>) -> Response {
+    let (mut head, body) = request.into_parts();
+    let upgrade = head.extensions.remove::<OnUpgrade>();
+    let outcome = async {
+        let user = server.authorizer.acting_user(user.ok_or_else(Status::unauthorized)?, &head.headers)?;
+        let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
+        match Target::parse(&path) {
+            Some(target) => resource(server, user, target, &head, body, upgrade).await,
+            None => {
+                let verb = head.method.as_str().to_ascii_lowercase();
+                server.authorizer.check(&user, &Access { verb: &verb, path: &path, ..Access::default() })?;
+                paths::serve(server, &path, &head)
+            }
+        }
+    };
+    let mut response = outcome.await.unwrap_or_else(|status| {
+        encode::status(Accepted::negotiate(&head.headers).unwrap_or_default().encoding, &status)
+    });
+    response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
+    response
+}
+
+async fn resource(
+    server: &Shared,
+    user: UserInfo,
+    target: Target<'_>,
+    head: &Parts,
+    body: RequestBody,
+    upgrade: Option<OnUpgrade>,
+) -> Result<Response, Status> {
+    let query = Query::parse(head.uri.query().unwrap_or_default());
+    let verb = target.verb(&head.method, query.flag("watch")).ok_or_else(method_not_allowed)?;
+    authorize(server, &user, &target, verb, &query)?;
+
+    let served =
+        server.registry.find(target.group, target.version, target.resource).ok_or_else(Status::no_such_path)?;
+    check_served(&served.resource, &target, verb)?;
+    let is_proxied = served.name == "pods" && matches!(target.subresource, "log" | "exec" | "attach" | "portforward");
+    let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate(&head.headers)? };
+    let accepted = if verb != Verb::Watch && query.flag("pretty") { accepted.pretty() } else { accepted };
+    let warnings = Mutex::new(served.resource.deprecation.map(str::to_owned).into_iter().collect());
+    let call = Call { server, served, user, target, query, headers: &head.headers, accepted, warnings };
+
+    let outcome = if is_proxied {
+        proxied(&call, head.method.clone(), upgrade).await
+    } else {
+        let compress = verb != Verb::Watch && media::accepts_gzip(&head.headers);
+        dispatch(&call, verb, body).await.map(|response| if compress { body::gzip(response) } else { response })
+    };
+    let mut response = outcome.unwrap_or_else(|status| encode::status(accepted.encoding, &status));
+    encode::add_warnings(&mut response, &call.warnings.into_inner());
+    Ok(response)
+}
+
+fn authorize(
+    server: &Shared,
+    user: &UserInfo,
+    target: &Target<'_>,
+    verb: Verb,
+    query: &Query<'_>,
+) -> Result<(), Status> {
+    let access = target.access(verb.as_str());
+    if matches!(verb, Verb::List | Verb::Watch)
+        && target.name.is_empty()
+        && let Ok(fields) = FieldSelector::parse(query.text("fieldSelector"))
+        && let Some(name) = fields.exact("metadata.name")
+    {
+        // A role that is limited to some names covers a list or watch of one of them.
+        return server.authorizer.check(user, &Access { name, ..access });
+    }
+    server.authorizer.check(user, &access)
+}
+
+/// 404 for a path that the resource does not have, and 405 for a verb that the path does not have.
+fn check_served(resource: &Resource, target: &Target<'_>, verb: Verb) -> Result<(), Status> {
+    let (named, in_namespace) = (!target.name.is_empty(), !target.namespace.is_empty());
+    let spans_namespaces = resource.namespaced && !in_namespace;
+    if target.has_tail || (in_namespace && !resource.namespaced) || (spans_namespaces && named) {
+        return Err(Status::no_such_path());
+    }
+    let (verbs, fits_path) = match (target.subresource, verb) {
+        ("", Verb::List | Verb::Watch) => (resource.verbs, true),
+        ("", Verb::Create | Verb::DeleteCollection) => (resource.verbs, !named && !spans_namespaces),
+        ("", _) => (resource.verbs, named),
+        (name, _) => (resource.subresource(name).filter(|_| named).ok_or_else(Status::no_such_path)?.verbs, true),
+    };
+    if fits_path && verbs.contains(&verb.as_str()) { Ok(()) } else { Err(method_not_allowed()) }
+}
+
+async fn proxied(call: &Call<'_>, method: Method, upgrade: Option<OnUpgrade>) -> Result<Response, Status> {
+    if call.target.subresource == "log" {
+        return Box::pin(proxy::logs(call)).await;
+    }
+    // A WebSocket starts with a GET, but the right to read must not be enough to run a command.
+    call.authorize(Verb::Create.as_str())?;
+    Box::pin(proxy::connect(call, method, upgrade)).await
+}
+
+/// The larger futures are boxed, so that no request pays for the state of all the other verbs.
+async fn dispatch(call: &Call<'_>, verb: Verb, body: RequestBody) -> Result<Response, Status> {
+    match verb {
+        Verb::Get => read::get(call).await,
+        Verb::List => Box::pin(read::list(call)).await,
+        Verb::Watch => Box::pin(read::watch(call)).await,
+        Verb::Create if call.target.subresource == "binding" => Box::pin(write::bind(call, &body.read().await?)).await,
+        Verb::Create if call.target.subresource.is_empty() => Box::pin(write::create(call, &body.read().await?)).await,
+        Verb::Create => Err(method_not_allowed()),
+        Verb::Update => Box::pin(write::replace(call, &body.read().await?)).await,
+        Verb::Patch => Box::pin(write::patch(call, &body.read().await?)).await,
+        Verb::Delete => Box::pin(write::delete(call, &body.read().await?)).await,
+        Verb::DeleteCollection => Box::pin(write::delete_collection(call, &body.read().await?)).await,
+    }
+}

@@ -1,0 +1,92 @@
+//! Request and response bodies.
+
+use std::io::{self, Write};
+use std::mem;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use futures_util::{Stream, StreamExt, stream};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE, VARY};
+use http::{HeaderValue, StatusCode};
+use http_body::Frame;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
+use hyper::body::Incoming;
+use keelson_primitives::Status;
+
+/// The body of a response.
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
+pub type Response = http::Response<Body>;
+
+const MAX_REQUEST_BYTES: usize = 3 << 20;
+const REQUEST_BODY_DEADLINE: Duration = Duration::from_secs(60);
+
+/// Smaller responses are not worth compressing. A long response is also sent in pieces of about this size.
+pub const CHUNK_BYTES: usize = 128 << 10;
+
+/// A request's body, which is not read until the request is authorized.
+pub enum RequestBody {
+    InMemory(Bytes),
+    Network(Incoming),
+}
+
+impl RequestBody {
+    pub async fn read(self) -> Result<Bytes, Status> {
+        let too_large = || Status::too_large(format!("limit is {MAX_REQUEST_BYTES}"));
+        let incoming = match self {
+            Self::InMemory(bytes) if bytes.len() > MAX_REQUEST_BYTES => return Err(too_large()),
+            Self::InMemory(bytes) => return Ok(bytes),
+            Self::Network(incoming) => Limited::new(incoming, MAX_REQUEST_BYTES),
+        };
+        match tokio::time::timeout(REQUEST_BODY_DEADLINE, incoming.collect()).await {
+            Ok(Ok(collected)) => Ok(collected.to_bytes()),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+            Ok(Err(error)) => Err(Status::bad_request(format!("cannot read the request body: {error}"))),
+            Err(_) => Err(Status::timeout("the request body did not arrive within a minute")),
+        }
+    }
+}
+
+fn response(code: StatusCode, content_type: &'static str, body: Body) -> Response {
+    let mut response = Response::new(body);
+    *response.status_mut() = code;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// A response whose body is already complete.
+pub fn whole(code: StatusCode, content_type: &'static str, bytes: impl Into<Bytes>) -> Response {
+    response(code, content_type, Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+}
+
+/// A response whose body is produced as the client reads it.
+pub fn streamed(
+    content_type: &'static str,
+    chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+) -> Response {
+    response(StatusCode::OK, content_type, stream_body(chunks))
+}
+
+fn stream_body(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
+    StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))).boxed_unsync()
+}
+
+/// Compresses a finite response as it is sent, unless it is known to be small.
+pub fn gzip(response: Response) -> Response {
+    if http_body::Body::size_hint(response.body()).upper().is_some_and(|size| size < CHUNK_BYTES as u64) {
+        return response;
+    }
+    let (mut parts, body) = response.into_parts();
+    parts.headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    parts.headers.append(VARY, HeaderValue::from_static("Accept-Encoding"));
+    let start = Some((body.into_data_stream(), GzEncoder::new(Vec::new(), Compression::fast())));
+    let compressed = stream::try_unfold(start, |state| async move {
+        let Some((mut plain, mut encoder)) = state else { return Ok(None) };
+        let Some(chunk) = plain.next().await else { return Ok(Some((encoder.finish()?.into(), None))) };
+        encoder.write_all(&chunk?)?;
+        Ok(Some((mem::take(encoder.get_mut()).into(), Some((plain, encoder)))))
+    });
+    Response::from_parts(parts, stream_body(compressed))
+}

@@ -1,0 +1,44 @@
+//! Assigning a pod to a node, through `pods/NAME/binding`.
+
+use keelson_admission::Operation;
+use keelson_primitives::{FieldErrors, JsonExt, Status};
+
+use super::commit::{commit, until_won};
+use super::decode::Expected;
+use super::delete_options::Preconditions;
+use super::options::WriteOptions;
+use super::subject::identify;
+use crate::call::Call;
+use crate::wire::body::Response;
+use crate::wire::encode::{self, builtin_type};
+
+pub async fn bind(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
+    let options = WriteOptions::parse(call, "CreateOptions", FieldErrors::new())?;
+    let expected = Expected { api_version: "v1", kind: "Binding", ty: builtin_type("v1", "Binding")? };
+    let mut binding = expected.decode(call, body, options.field_validation)?;
+    identify(call, &mut binding)?;
+
+    let admission = call.admission(Operation::Create, call.target.name, None, options.dry_run);
+    call.server.admission.mutate(&admission, &mut binding).await?;
+    keelson_kinds::validate_binding(&binding)?;
+    call.server.admission.validate(&admission, &binding).await?;
+
+    let given = |path| binding.at(path).as_str().map(str::to_owned);
+    let preconditions =
+        Preconditions { uid: given("metadata.uid"), resource_version: given("metadata.resourceVersion") };
+    let pods = &call.served.collection;
+    let attempt = || async {
+        let stored = call.stored()?;
+        preconditions.check("pods", &stored)?;
+        let mut pod = stored.to_value();
+        keelson_kinds::bind_pod(&mut pod, &binding, &call.server.config.feature_gates)?;
+        let update = pods.update(&pod, stored.revision());
+        drop(pod);
+        if !options.dry_run {
+            commit(call, [update], None).await?;
+        }
+        Ok(())
+    };
+    until_won(call, attempt).await?;
+    Ok(encode::status(call.accepted.encoding, &Status::success(201)))
+}

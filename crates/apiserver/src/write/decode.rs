@@ -1,0 +1,80 @@
+//! Reads request bodies into trees.
+
+use keelson_primitives::{JsonExt, Status};
+use keelson_schema::json::{self, Decoded};
+use keelson_schema::{Error, Type, normalize, protobuf, yaml};
+use serde_json::Value;
+
+use super::options::FieldValidation;
+use crate::call::Call;
+use crate::wire::media::Encoding;
+
+const MANAGED_FIELDS: &str = "metadata.managedFields";
+
+/// The kind of object that a body must hold.
+#[derive(Clone, Copy)]
+pub struct Expected<'a> {
+    pub api_version: &'a str,
+    pub kind: &'a str,
+    pub ty: Type<'a>,
+}
+
+/// Parses a body of any encoding. A protobuf envelope that names no type holds the one given.
+pub fn parse(encoding: Encoding, body: &[u8], api_version: &str, kind: &str) -> Result<Decoded, Error> {
+    match encoding {
+        Encoding::Json | Encoding::PrettyJson => json::decode(body),
+        Encoding::Yaml => yaml::decode(body),
+        Encoding::Protobuf => {
+            Ok(Decoded { value: protobuf::decode_or(body, api_version, kind)?, duplicates: Vec::new() })
+        }
+    }
+}
+
+impl Expected<'_> {
+    /// The body of a create or update, in normal form.
+    pub fn decode(&self, call: &Call<'_>, body: &[u8], validation: FieldValidation) -> Result<Value, Status> {
+        let parsed = parse(Encoding::of_body(call.headers)?, body, self.api_version, self.kind);
+        let Decoded { mut value, duplicates } = parsed.map_err(|error| self.malformed(&error.to_string()))?;
+        self.conform(call, &mut value, &duplicates, validation).map_err(|fault| self.malformed(&fault))?;
+        Ok(value)
+    }
+
+    pub fn malformed(&self, fault: &str) -> Status {
+        let Self { api_version, kind, .. } = self;
+        Status::bad_request(format!("the object in version {api_version:?} cannot be handled as a {kind}: {fault}"))
+    }
+
+    /// Brings `object` into normal form. What that drops is reported as `validation` asks.
+    pub fn conform(
+        &self,
+        call: &Call<'_>,
+        object: &mut Value,
+        duplicates: &[String],
+        validation: FieldValidation,
+    ) -> Result<(), String> {
+        if !object.is_object() {
+            return Err("it is not an object".into());
+        }
+        for (key, expected) in [("apiVersion", self.api_version), ("kind", self.kind)] {
+            match object.at(key) {
+                given if given == expected => {}
+                given if given.is_null() || given == "" => object.set_at(key, expected),
+                given => return Err(format!("its {key} is {given}, which does not match the expected {expected:?}")),
+            }
+        }
+        // An empty list clears the managed fields, where an absent one keeps them.
+        let clears_managers = object.at(MANAGED_FIELDS).as_array().is_some_and(Vec::is_empty);
+        let dropped = normalize(self.ty, object).map_err(|error| error.to_string())?.strict_errors(duplicates);
+        if clears_managers {
+            object.ensure_array(MANAGED_FIELDS);
+        }
+        match validation {
+            FieldValidation::Strict if !dropped.is_empty() => {
+                return Err(format!("strict decoding error: {}", dropped.join(", ")));
+            }
+            FieldValidation::Warn => call.warn(dropped),
+            FieldValidation::Strict | FieldValidation::Ignore => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,20 @@
+//! The one pipeline for writes.
+//!
+//! Decode, default, track managed fields, mutate, allocate, prepare, validate, admit, commit. An attempt works on the
+//! version that it read and commits by compare-and-swap; one that loses starts again from the request's bytes.
+
+mod binding;
+mod commit;
+mod create;
+mod decode;
+mod delete;
+mod delete_options;
+mod deletion;
+mod options;
+mod subject;
+mod update;
+
+pub use binding::bind;
+pub use create::{create, stamp_new};
+pub use delete::{delete, delete_collection};
+pub use update::{patch, replace};

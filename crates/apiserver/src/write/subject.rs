@@ -1,0 +1,122 @@
+//! The steps between a client's object and the kind's own rules, which creates and updates share.
+
+use keelson_admission::{Mutation, Operation};
+use keelson_kinds::Scalable;
+use keelson_patch::managed;
+use keelson_primitives::{JsonExt, Status, time};
+use keelson_schema::{Type, normalize};
+use serde_json::Value;
+
+use super::decode::Expected;
+use super::options::WriteOptions;
+use crate::call::Call;
+use crate::services::Reservation;
+use crate::wire::encode::builtin_type;
+
+/// What a request reads and edits: the object itself, or its Scale.
+pub struct Subject<'a> {
+    pub call: &'a Call<'a>,
+    pub options: WriteOptions,
+    pub expected: Expected<'a>,
+    /// Set if the subject is a Scale.
+    pub scale: Option<Scalable>,
+    now: String,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(call: &'a Call<'a>, options: WriteOptions) -> Result<Self, Status> {
+        let served = call.served;
+        let scale = served.resource.scale.filter(|_| call.target.subresource == "scale");
+        let expected = match scale {
+            Some(_) => {
+                Expected { api_version: "autoscaling/v1", kind: "Scale", ty: builtin_type("autoscaling/v1", "Scale")? }
+            }
+            None => Expected { api_version: &served.api_version, kind: served.resource.kind, ty: served.ty()? },
+        };
+        Ok(Self { call, options, expected, scale, now: time::now() })
+    }
+
+    /// The whole object in a request's body, with its defaults.
+    pub fn decode(&self, body: &[u8]) -> Result<Value, Status> {
+        let mut object = self.expected.decode(self.call, body, self.options.field_validation)?;
+        self.default(&mut object);
+        Ok(object)
+    }
+
+    pub fn default(&self, object: &mut Value) {
+        if self.scale.is_none() {
+            self.call.served.resource.default(object);
+        }
+    }
+
+    /// How this request's changes are recorded in `managedFields`.
+    pub fn manager(&self) -> managed::Context<'_> {
+        let subresource = self.call.target.subresource;
+        let reset_fields = if self.scale.is_some() { &[] } else { self.call.served.resource.reset_fields(subresource) };
+        let Expected { ty, api_version, .. } = self.expected;
+        let has_versions = self.scale.is_none() && self.call.server.registry.versions_of(self.call.served).len() > 1;
+        let (manager, versions) = (&self.options.manager, has_versions.then_some(self as &dyn managed::Versions));
+        managed::Context { ty, manager, api_version, subresource, now: &self.now, reset_fields, versions }
+    }
+
+    /// Runs mutating admission, and restores normal form and defaults if it changed anything.
+    pub async fn mutate(&self, object: &mut Value, old: Option<&Value>) -> Result<(), Status> {
+        let name = object.name().to_owned();
+        let request = self.call.admission(operation(old), &name, old, self.options.dry_run);
+        if self.call.server.admission.mutate(&request, object).await? == Mutation::Changed {
+            normalize(self.expected.ty, object).map_err(Status::internal)?;
+            self.default(object);
+            place(self.call, object)?;
+        }
+        Ok(())
+    }
+
+    /// Runs validating admission.
+    pub async fn admit(&self, object: &Value, old: Option<&Value>) -> Result<(), Status> {
+        let request = self.call.admission(operation(old), object.name(), old, self.options.dry_run);
+        self.call.server.admission.validate(&request, object).await
+    }
+
+    /// Gives a Service its addresses and ports.
+    pub fn allocate(&self, object: &mut Value, old: Option<&Value>) -> Result<Option<Reservation>, Status> {
+        let allocates = self.call.served.name == "services" && self.call.target.subresource.is_empty();
+        allocates.then(|| self.call.server.services.allocate(object, old, self.options.dry_run)).transpose()
+    }
+}
+
+impl managed::Versions for Subject<'_> {
+    fn convert(&self, object: &Value, api_version: &str) -> Option<(Type<'_>, Value)> {
+        let Call { server, served, .. } = self.call;
+        let other = server.registry.versions_of(served).iter().find(|other| other.api_version == api_version)?;
+        Some((other.ty().ok()?, other.to_served(served.to_storage(object.clone()))))
+    }
+}
+
+fn operation(old: Option<&Value>) -> Operation {
+    if old.is_some() { Operation::Update } else { Operation::Create }
+}
+
+/// Puts `object` into the URL's namespace, unless it names another.
+pub fn place(call: &Call<'_>, object: &mut Value) -> Result<(), Status> {
+    match (call.target.namespace, object.namespace()) {
+        (wanted, given) if wanted == given => {}
+        ("", _) => drop(object.remove_at("metadata.namespace")),
+        (wanted, "") => object.set_at("metadata.namespace", wanted),
+        _ => {
+            let fault = "the namespace of the provided object does not match the namespace sent on the request";
+            return Err(Status::bad_request(fault));
+        }
+    }
+    Ok(())
+}
+
+/// As [`place`], and `object` must have the URL's name.
+pub fn identify(call: &Call<'_>, object: &mut Value) -> Result<(), Status> {
+    place(call, object)?;
+    let fault = match (call.target.name, object.name()) {
+        (wanted, given) if wanted == given => return Ok(()),
+        (wanted, "") => format!("({wanted} based on URL) was undeterminable: name must be provided"),
+        (wanted, given) => format!("({given}) does not match the name on the URL ({wanted})"),
+    };
+    Err(Status::bad_request(format!("the name of the object {fault}")))
+}

@@ -1,0 +1,229 @@
+//! Changing an object, through PUT or any of the four kinds of PATCH.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use http::StatusCode;
+use keelson_patch::{json_patch, managed, merge_patch, strategic_patch};
+use keelson_primitives::{FieldErrors, JsonExt, Status};
+use keelson_schema::json::{self, Decoded};
+use keelson_schema::yaml;
+use keelson_store::Object;
+use serde_json::Value;
+
+use super::commit::{Failure, commit, companions, until_won};
+use super::create::insert;
+use super::delete::remove;
+use super::deletion::is_released;
+use super::options::WriteOptions;
+use super::subject::{Subject, identify};
+use crate::call::Call;
+use crate::read::{Item, object_response, parse_revision};
+use crate::wire::body::Response;
+use crate::wire::media;
+
+const PATCH_TYPES: [(&str, Change); 4] = [
+    ("application/json-patch+json", Change::JsonPatch),
+    ("application/merge-patch+json", Change::MergePatch),
+    ("application/strategic-merge-patch+json", Change::StrategicPatch),
+    ("application/apply-patch+yaml", Change::Apply),
+];
+
+/// How a request's body describes the new version.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Change {
+    Replace,
+    JsonPatch,
+    MergePatch,
+    StrategicPatch,
+    Apply,
+}
+
+pub async fn replace(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
+    update(call, WriteOptions::parse(call, "UpdateOptions", FieldErrors::new())?, Change::Replace, body).await
+}
+
+pub async fn patch(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
+    let content_type = media::content_type(call.headers);
+    let Some(&(_, change)) = PATCH_TYPES.iter().find(|(media_type, _)| *media_type == content_type) else {
+        let supported = PATCH_TYPES.map(|(media_type, _)| media_type).join(", ");
+        return Err(media::unsupported_media_type(&supported).about("", ""));
+    };
+    let mut errors = FieldErrors::new();
+    if change == Change::Apply && call.query.text("fieldManager").is_empty() {
+        errors.required("fieldManager", "is required for apply patch");
+    } else if change != Change::Apply && call.query.get("force").is_some() {
+        errors.forbidden("force", "may not be specified for non-apply patch");
+    }
+    update(call, WriteOptions::parse(call, "PatchOptions", errors)?, change, body).await
+}
+
+async fn update(call: &Call<'_>, options: WriteOptions, change: Change, body: &[u8]) -> Result<Response, Status> {
+    let subject = Subject::new(call, options)?;
+    let attempt = || async {
+        match call.served.collection.get(call.target.namespace, call.target.name) {
+            Some(stored) => Ok((StatusCode::OK, update_existing(&subject, change, body, stored).await?)),
+            None => Ok((StatusCode::CREATED, create_missing(&subject, change, body).await?)),
+        }
+    };
+    let (code, item) = until_won(call, attempt).await?;
+    object_response(call, code, item)
+}
+
+async fn create_missing(subject: &Subject<'_>, change: Change, body: &[u8]) -> Result<Item, Failure> {
+    let call = subject.call;
+    let is_whole = call.target.subresource.is_empty();
+    if change != Change::Replace && !(change == Change::Apply && is_whole) {
+        return Err(call.not_found().into());
+    }
+    let object = compose(subject, change, body, None)?;
+    if change == Change::Replace && !(call.served.resource.allow_create_on_update && is_whole) {
+        return Err(call.not_found().into());
+    }
+    if let Some(uid) = object.opt_at("metadata.uid") {
+        let why = format!("uid mismatch: the provided object specified UID {uid}, and no existing object was found");
+        return Err(Status::conflict(&call.served.name, call.target.name, why).into());
+    }
+    call.authorize("create")?;
+    Box::pin(insert(subject, object)).await
+}
+
+async fn update_existing(
+    subject: &Subject<'_>,
+    change: Change,
+    body: &[u8],
+    stored: Arc<Object>,
+) -> Result<Item, Failure> {
+    let (call, served) = (subject.call, subject.call.served);
+    let old = served.read(&stored);
+    let shown = match subject.scale {
+        None => Cow::Borrowed(&old),
+        Some(scalable) => {
+            let mut scale = scalable.read(&old);
+            scale.set_at("metadata.managedFields", managed::scale::to_scale(&old, scalable.spec_replicas));
+            Cow::Owned(scale)
+        }
+    };
+    let mut edited = compose(subject, change, body, Some(&shown))?;
+    subject.mutate(&mut edited, Some(&shown)).await?;
+    check_preconditions(subject, change, &edited, &stored)?;
+
+    let (mut object, scale) = match subject.scale {
+        None => (edited, None),
+        Some(scalable) => {
+            let mut parent = old.clone();
+            scalable.write(&mut parent, &edited)?;
+            managed::scale::to_parent(&mut parent, &edited, scalable.spec_replicas);
+            (parent, Some(edited))
+        }
+    };
+    keep_server_owned(&mut object, &old);
+    let reservation = subject.allocate(&mut object, Some(&old))?;
+    let resource = &served.resource;
+    resource.prepare_update(&mut object, &old, call.context());
+    resource.validate_update(&object, &old, call.context())?;
+    call.warn(resource.warnings(&object, Some(&old), call.context()));
+    resource.canonicalize(&mut object);
+    subject.admit(scale.as_ref().unwrap_or(&object), Some(&shown)).await?;
+
+    managed::keep_times_if_unchanged(&old, &mut object);
+    let is_released = is_released(resource, &object, &old);
+    let object = served.to_storage(object);
+    if subject.options.dry_run {
+        return Ok(Item::Tree(object));
+    }
+    if is_released {
+        // The client sees its change, although the object goes instead of being written.
+        remove(call, &stored, &old).await?;
+        return Ok(Item::Tree(object));
+    }
+    let mut ops = vec![served.collection.update(&object, stored.revision())];
+    ops.extend(companions(call, Some(&object), Some(&old)));
+    // A tree is ten times the size of its JSON, and many requests may wait for one flush.
+    drop(shown);
+    drop((object, old));
+    commit(call, ops, reservation).await.map(Item::Stored)
+}
+
+/// The version that the client wants, defaulted and with its managed fields.
+fn compose(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Value>) -> Result<Value, Status> {
+    let mut object = match change {
+        Change::Replace => subject.decode(body)?,
+        _ => patched(subject, change, body, live)?,
+    };
+    identify(subject.call, &mut object)?;
+    if change != Change::Apply {
+        managed::update(&subject.manager(), live, &mut object);
+    }
+    Ok(object)
+}
+
+fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Value>) -> Result<Value, Status> {
+    let decoded = match change {
+        // Most clients apply JSON, which is quicker to read as such.
+        Change::Apply => json::decode(body).or_else(|_| yaml::decode(body)),
+        _ => json::decode(body),
+    };
+    let Decoded { value: patch, duplicates } =
+        decoded.map_err(|error| Status::bad_request(format!("error decoding patch: {error}")))?;
+    let mut object;
+    if change == Change::Apply {
+        object = managed::apply(&subject.manager(), live, patch, subject.call.query.flag("force"))?;
+    } else {
+        object = live.cloned().unwrap_or_default();
+        match change {
+            Change::JsonPatch => json_patch(&mut object, patch)?,
+            Change::MergePatch => merge_patch(&mut object, patch)?,
+            _ => strategic_patch(subject.expected.ty, &mut object, patch)?,
+        }
+    }
+    let conformed = subject.expected.conform(subject.call, &mut object, &duplicates, subject.options.field_validation);
+    conformed.map_err(|fault| match change {
+        Change::Apply => subject.expected.malformed(&fault),
+        _ => invalid_patch(body, fault),
+    })?;
+    subject.default(&mut object);
+    Ok(object)
+}
+
+fn invalid_patch(patch: &[u8], fault: String) -> Status {
+    const SHOWN_BYTES: usize = 256;
+    let mut errors = FieldErrors::new();
+    errors.invalid("patch", String::from_utf8_lossy(&patch[..patch.len().min(SHOWN_BYTES)]), fault);
+    Status::invalid("", "", errors)
+}
+
+/// The uid and resourceVersion in the client's version must be those of the stored one.
+fn check_preconditions(subject: &Subject<'_>, change: Change, wanted: &Value, stored: &Object) -> Result<(), Status> {
+    let (served, name) = (subject.call.served, stored.name());
+    let uid = wanted.str_at("metadata.uid");
+    // In a patch, another uid is an attempt to change it, which validation refuses.
+    if !uid.is_empty() && uid != stored.uid() && (change == Change::Replace || subject.scale.is_some()) {
+        let why = format!("Precondition failed: UID in precondition: {uid}, UID in object meta: {}", stored.uid());
+        return Err(Status::conflict(&served.name, name, why));
+    }
+    match parse_revision(wanted.str_at("metadata.resourceVersion"))? {
+        Some(revision) if revision != stored.revision() => Err(Status::modified(&served.name, name)),
+        None if !served.resource.allow_unconditional_update => {
+            let mut errors = FieldErrors::new();
+            errors.invalid("metadata.resourceVersion", 0, "must be specified for an update");
+            Err(Status::invalid(&served.name, name, errors))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn keep_server_owned(object: &mut Value, old: &Value) {
+    let (metadata, old) = (object.ensure("metadata"), old.at("metadata"));
+    metadata.remove_at("selfLink");
+    for key in ["resourceVersion", "creationTimestamp", "deletionTimestamp"] {
+        if old.has(key) {
+            metadata.copy_from(old, key);
+        }
+    }
+    for key in ["uid", "deletionGracePeriodSeconds"] {
+        if !metadata.has(key) {
+            metadata.copy_from(old, key);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Drives a whole API server over an in-memory store.
+
+mod access;
+mod connections;
+mod deletion;
+mod discovery;
+mod reads;
+mod services;
+mod support;
+mod writes;
