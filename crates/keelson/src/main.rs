@@ -1,3 +1,54 @@
 //! Kubernetes in one small binary.
 
-fn main() {}
+mod cli;
+mod config_file;
+mod data_dir;
+mod image;
+mod manifests;
+mod output;
+mod reset;
+mod status;
+mod tool;
+mod up;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use crate::cli::{Cli, Command};
+use crate::data_dir::DataDir;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    // The runtime's helper processes are this binary too, and they must have a single thread.
+    if let Some(code) = keelson_runtime::reexec() {
+        return code;
+    }
+    Cli::read().and_then(run).unwrap_or_else(|error| {
+        output::complain(&error);
+        ExitCode::FAILURE
+    })
+}
+
+fn run(cli: Cli) -> Result<ExitCode> {
+    let data_dir = || DataDir::locate(cli.data_dir.as_deref());
+    match cli.command {
+        Command::Up(options) => up::run(&data_dir()?, *options)?,
+        Command::Image(action) => image::run(&data_dir()?, action)?,
+        Command::Reset { yes } => reset::run(&data_dir()?, yes)?,
+        Command::Status => return status::run(&data_dir()?),
+        Command::Tool(tool) => return tool::run(tool),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn async_runtime(mut builder: tokio::runtime::Builder) -> Result<tokio::runtime::Runtime> {
+    builder
+        .enable_all()
+        .thread_name("keelson")
+        .thread_stack_size(keelson_schema::STACK_BYTES)
+        .build()
+        .context("cannot start threads")
+}

@@ -1,0 +1,87 @@
+//! A Keelson cluster that lasts as long as a test.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use keelson_pki::Kubeconfig;
+use tempfile::TempDir;
+
+use crate::{Api, Finished, Process, isolate};
+
+/// A data directory, and the `keelson up` that may be running in it. Dropping it resets the cluster.
+pub struct Cluster {
+    binary: PathBuf,
+    server: Option<Process>,
+    folder: TempDir,
+    is_isolated: bool,
+}
+
+impl Cluster {
+    /// A cluster that has not started. With root, the calling thread moves into namespaces of the cluster's own.
+    pub fn new(binary: impl Into<PathBuf>) -> Self {
+        let is_isolated = isolate();
+        Self { binary: binary.into(), server: None, folder: tempfile::tempdir().expect("a folder"), is_isolated }
+    }
+
+    /// Whether it may run a node.
+    pub fn is_isolated(&self) -> bool {
+        self.is_isolated
+    }
+
+    /// A place for the test's own files.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.folder().join("data")
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.data_dir().join("admin.conf")
+    }
+
+    /// Runs a `keelson` command on this data directory to its end.
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> Finished {
+        self.spawn(arguments).finish()
+    }
+
+    /// Starts `keelson up` with `flags`, and connects as the administrator.
+    #[track_caller]
+    pub fn up(&mut self, flags: &[&str]) -> Api {
+        // Without a network namespace, tests that run side by side each need a free port.
+        let any_port = if self.is_isolated { &[][..] } else { &["--listen", "127.0.0.1:0"] };
+        self.server = Some(self.spawn(&[&["up"], any_port, flags].concat()));
+        self.server().line_after("export KUBECONFIG=");
+        Api::connect(Kubeconfig::load(&self.kubeconfig()).and_then(|config| config.current()).expect("a kubeconfig"))
+    }
+
+    #[track_caller]
+    pub fn server(&mut self) -> &mut Process {
+        self.server.as_mut().expect("a running server")
+    }
+
+    /// Ends Keelson with SIGKILL.
+    pub fn kill(&mut self) {
+        self.server = None;
+    }
+
+    /// Ends Keelson with SIGTERM, which must be a clean exit, and returns what it printed.
+    #[track_caller]
+    pub fn stop(&mut self) -> String {
+        self.server.take().expect("a running server").terminate().succeeded()
+    }
+
+    fn spawn(&self, arguments: &[&str]) -> Process {
+        Process::spawn(Command::new(&self.binary).arg("--data-dir").arg(self.data_dir()).args(arguments))
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.kill();
+        let reset = self.run(&["reset", "--yes"]);
+        assert!(reset.status.success() || std::thread::panicking(), "{reset:?}");
+    }
+}

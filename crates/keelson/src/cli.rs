@@ -1,0 +1,148 @@
+//! The command line.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use ipnet::{IpNet, Ipv4Net};
+use keelson_primitives::FeatureGates;
+
+use crate::config_file;
+use crate::tool::Tool;
+
+/// Kubernetes in one small binary
+#[derive(Parser)]
+#[command(name = "keelson", version)]
+pub struct Cli {
+    /// Where all state is kept [default: /var/lib/keelson, or the XDG state directory without root]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Runs a cluster in the foreground, creating it on first use
+    Up(Box<UpOptions>),
+    /// Shows what runs and what is wrong
+    Status,
+    /// Manages the node's images, whether or not it is running
+    #[command(subcommand)]
+    Image(ImageAction),
+    /// Removes a stopped cluster: its pods, mounts, cgroups, links, rules and data
+    Reset {
+        /// Confirms that all of it may go
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Small programs for pods that run the built-in image
+    #[command(subcommand, hide = true)]
+    Tool(Tool),
+}
+
+#[derive(Subcommand)]
+pub enum ImageAction {
+    /// Loads a docker-archive or an OCI archive
+    Import {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Lists the images
+    List,
+    /// Removes images by name or id
+    Remove {
+        #[arg(required = true, value_name = "IMAGE")]
+        references: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub struct UpOptions {
+    /// Applies a manifest file or folder at start, and again when it changes
+    #[arg(long, value_name = "PATH")]
+    pub apply: Vec<PathBuf>,
+
+    /// Where the API server listens
+    #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:6443")]
+    pub listen: SocketAddr,
+
+    /// The address by which others reach the API server; needed when --listen is a wildcard
+    #[arg(long, value_name = "ADDR")]
+    pub advertise_address: Option<IpAddr>,
+
+    /// What to run [default: all; without root, all but the node]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub components: Vec<Component>,
+
+    /// Runs the controllers or the scheduler against another API server
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["listen", "advertise_address", "service_range"])]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// The container runtime
+    #[arg(long, value_name = "RUNTIME", default_value = "builtin", value_parser = parse_runtime)]
+    pub runtime: RuntimeChoice,
+
+    /// The name of this node [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<String>,
+
+    /// Where cluster IPs come from
+    #[arg(long, value_name = "CIDR", default_value = "10.96.0.0/16")]
+    pub service_range: IpNet,
+
+    /// Where pod addresses come from; this node takes the first /24
+    #[arg(long, value_name = "CIDR", default_value = "10.244.0.0/16")]
+    pub pod_range: Ipv4Net,
+
+    /// Turns off a controller
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = keelson_controllers::NAMES.to_vec())]
+    pub disable: Vec<String>,
+
+    /// Feature gates, under upstream's names
+    #[arg(long, value_name = "GATE=BOOL,...", value_parser = parse_gates, default_value = "", hide_default_value = true)]
+    pub feature_gates: FeatureGates,
+
+    /// The least severe messages to log: error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "warn")]
+    pub log_level: tracing::Level,
+
+    /// A YAML file whose keys are these flags; a flag on the command line wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Component {
+    Api,
+    Controllers,
+    Scheduler,
+    Node,
+}
+
+#[derive(Clone, Copy)]
+pub enum RuntimeChoice {
+    Builtin,
+}
+
+fn parse_runtime(text: &str) -> Result<RuntimeChoice, &'static str> {
+    (text == "builtin").then_some(RuntimeChoice::Builtin).ok_or("only `builtin` is supported; CRI runtimes are not yet")
+}
+
+fn parse_gates(text: &str) -> Result<FeatureGates, String> {
+    FeatureGates::parse(text).map_err(|error| error.to_string())
+}
+
+impl Cli {
+    /// Reads the process's arguments and the configuration file that they name. Exits on `--help` or a bad flag.
+    pub fn read() -> Result<Self> {
+        let given = Self::command().get_matches();
+        let matches = match given.subcommand_matches("up").and_then(|up| Some((up, up.get_one::<PathBuf>("config")?))) {
+            Some((up, file)) => config_file::merge(Self::command(), std::env::args_os().collect(), up, file)?,
+            None => given,
+        };
+        Ok(Self::from_arg_matches(&matches)?)
+    }
+}

@@ -1,0 +1,127 @@
+//! The data directory: where it is, what is in it, and whether it is ours.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use anyhow::{Context, Result, bail};
+
+/// Marks a directory as ours. `reset` removes nothing from a directory without it.
+const MARKER: &str = "keelson-format";
+const FORMAT: u32 = 1;
+
+/// All that Keelson puts at the top of the directory, beside the marker. Anything else belongs to the user.
+const ENTRIES: [&str; 12] = [
+    "admin.conf",
+    "admin.conf.new",
+    "images",
+    "lock",
+    "network",
+    "node-name",
+    "pki",
+    "pods",
+    "runtime",
+    "state.db",
+    "state.db-shm",
+    "state.db-wal",
+];
+
+/// An absolute path, which need not exist yet.
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    /// The directory that was asked for, or the default for this user.
+    pub fn locate(chosen: Option<&Path>) -> Result<Self> {
+        let folder = |name: &str| env::var_os(name).map(PathBuf::from).filter(|folder| folder.is_absolute());
+        let path = match chosen {
+            Some(path) => path.to_owned(),
+            None if is_root() => "/var/lib/keelson".into(),
+            None => folder("XDG_STATE_HOME")
+                .or_else(|| Some(folder("HOME")?.join(".local/state")))
+                .context("neither XDG_STATE_HOME nor HOME is set; choose a --data-dir")?
+                .join("keelson"),
+        };
+        // Mounts are recorded under their real path, so every spelling of the directory must lead to that one.
+        let real = fs::canonicalize(&path).or_else(|_| std::path::absolute(&path));
+        Ok(Self(real.with_context(|| format!("{:?} is not a usable --data-dir", path.display()))?))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn admin_kubeconfig(&self) -> PathBuf {
+        self.0.join("admin.conf")
+    }
+
+    pub fn node_name(&self) -> PathBuf {
+        self.0.join("node-name")
+    }
+
+    pub fn pki(&self) -> PathBuf {
+        self.0.join("pki")
+    }
+
+    /// Whether Keelson has used this directory, in whatever state it is now.
+    pub fn is_marked(&self) -> Result<bool> {
+        self.0.join(MARKER).try_exists().with_context(|| self.unusable())
+    }
+
+    /// Makes the directory ours if it is not yet, and checks that this version can read it.
+    pub fn claim(&self) -> Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).with_context(|| self.unusable())?;
+        let marker = self.0.join(MARKER);
+        if !self.is_marked()? {
+            if let Some(entry) = ENTRIES.iter().find(|entry| self.0.join(entry).symlink_metadata().is_ok()) {
+                bail!(
+                    "{self} has an entry named {entry} but no {MARKER} file, so it is not a Keelson data directory, \
+                     or it is damaged; choose an empty --data-dir, or restore this one from a backup"
+                );
+            }
+            keelson_pki::write_private(&marker, format!("{FORMAT}\n").as_bytes()).with_context(|| self.unusable())?;
+        }
+        let text = fs::read(&marker).with_context(|| self.unusable())?;
+        match String::from_utf8_lossy(&text).trim().parse::<u32>() {
+            Ok(FORMAT) => Self::locate(Some(&self.0)),
+            Ok(newer) if newer > FORMAT => {
+                bail!("{self} has format {newer}, and this Keelson reads format {FORMAT}; run a newer Keelson")
+            }
+            _ => bail!(
+                "{} is damaged; restore {self} from a backup, or start anew after `keelson reset --yes`",
+                marker.display()
+            ),
+        }
+    }
+
+    /// Removes what is ours, and the directory too if that empties it.
+    pub fn remove(&self) -> Result<()> {
+        for path in ENTRIES.iter().chain(&[MARKER]).map(|entry| self.0.join(entry)) {
+            let removed = match path.symlink_metadata() {
+                Ok(entry) if entry.is_dir() => fs::remove_dir_all(&path),
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                _ => fs::remove_file(&path),
+            };
+            removed.with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        // It stays if it holds the user's files or is a mount point.
+        let _ = fs::remove_dir(&self.0);
+        Ok(())
+    }
+
+    fn unusable(&self) -> String {
+        let remedy = if is_root() { "" } else { "run as its owner or " };
+        format!("cannot use {self} as the data directory ({remedy}choose another --data-dir)")
+    }
+}
+
+impl fmt::Display for DataDir {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(out)
+    }
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}

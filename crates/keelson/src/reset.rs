@@ -1,0 +1,25 @@
+//! `keelson reset`: takes a stopped cluster off this machine.
+
+use anyhow::{Result, ensure};
+use keelson_store::DirLock;
+
+use crate::data_dir::DataDir;
+use crate::output::say;
+
+pub fn run(data_dir: &DataDir, confirmed: bool) -> Result<()> {
+    ensure!(confirmed, "this would end every pod and delete all data in {data_dir}; add --yes to go ahead");
+    if !data_dir.is_marked()? {
+        // Links and rules name their directory, so they can go even if that was deleted by hand.
+        keelson_network::reset(data_dir.path())?;
+        say!("There is no cluster in {data_dir}; no file was removed.");
+        return Ok(());
+    }
+    let _lock = DirLock::acquire(data_dir.path())?;
+    // Each step finds its work in the data directory, so that goes last, and a failed reset can be run again.
+    keelson_runtime::reset(data_dir.path())?;
+    keelson_node::reset(data_dir.path())?;
+    keelson_network::reset(data_dir.path())?;
+    data_dir.remove()?;
+    say!("Removed the cluster in {data_dir}.");
+    Ok(())
+}

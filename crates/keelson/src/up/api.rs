@@ -1,0 +1,121 @@
+//! Starts this process's API server: its port, keys and store.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use keelson_apiserver::{ApiServer, Config, UserInfo};
+use keelson_client::Client;
+use keelson_pki::ClusterPki;
+use keelson_store::Store;
+use tokio::net::{TcpListener, TcpSocket};
+
+use super::node::{Dialer, LocalNode};
+use super::plan::Plan;
+use super::{Server, Tasks, as_agent};
+use crate::data_dir::DataDir;
+
+/// The identity that applies manifests.
+pub const ADMIN: &str = "system:keelson";
+const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+/// Enough for every node of a large cluster to reconnect at once.
+const BACKLOG: u32 = 4096;
+const SERVER_NAMES: [&str; 5] =
+    ["localhost", "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
+
+/// An API server that has its port and its state, and does not serve yet.
+pub struct LocalApi {
+    listener: TcpListener,
+    store: Store,
+    pki: ClusterPki,
+}
+
+impl LocalApi {
+    pub fn open(data_dir: &DataDir, plan: &Plan) -> Result<Self> {
+        let listener = listen(plan.options.listen)?;
+        Ok(Self { listener, store: Store::open(data_dir.path())?, pki: ClusterPki::open(&data_dir.pki())? })
+    }
+
+    pub async fn start(
+        self,
+        data_dir: &DataDir,
+        plan: &Plan,
+        node: Option<&LocalNode>,
+        tasks: &mut Tasks,
+    ) -> Result<Server> {
+        let Self { listener, store, pki } = self;
+        let bound = listener.local_addr()?;
+        let public = SocketAddr::new(plan.options.advertise_address.unwrap_or(bound.ip()), bound.port());
+        let (mut listeners, mut for_pods) = (vec![listener], public);
+        // Pods cannot reach the machine's loopback address, so they get one that only this machine routes.
+        if let Some(node) = node.filter(|_| public.ip().is_loopback()) {
+            for_pods.set_ip(node.cluster_address());
+            if bound.ip().is_loopback() {
+                listeners.push(listen(for_pods)?);
+            }
+        }
+
+        let service_range = plan.options.service_range.trunc();
+        let service_address = service_range.hosts().find(|address| *address != service_range.network());
+        let addresses =
+            [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), bound.ip(), public.ip(), for_pods.ip()];
+        let addresses =
+            addresses.into_iter().chain(service_address).filter(|address: &IpAddr| !address.is_unspecified());
+        let mut hosts: Vec<_> =
+            addresses.map(|address| address.to_string()).chain(SERVER_NAMES.map(Into::into)).collect();
+        hosts.extend(node.map(|node| node.name().to_owned()));
+        hosts.sort();
+        hosts.dedup();
+        let tls = keelson_pki::server_config(&pki.authority.issue_server("kube-apiserver", hosts)?)?;
+
+        let authority = pki.authority.certificate().to_owned();
+        let config = Config {
+            service_ranges: vec![service_range],
+            node_port_range: NODE_PORTS,
+            advertise_address: for_pods,
+            client_ca_pem: authority.clone(),
+            feature_gates: plan.options.feature_gates.clone(),
+            nodes: Arc::new(node.map_or_else(Dialer::default, LocalNode::dialer)),
+        };
+        let server = ApiServer::start(config, store).await?;
+        let url = format!("https://{public}");
+        pki.ensure_admin_kubeconfig(&data_dir.admin_kubeconfig(), &url)?;
+        for listener in listeners {
+            let (server, tls, stop) = (server.clone(), tls.clone(), tasks.stop.clone());
+            tasks.spawn("API server", async move { server.serve(listener, tls, stop).await });
+        }
+        Ok(Server { url, authority, clients: Arc::new(move |user| in_process_client(server.clone(), user)) })
+    }
+}
+
+fn in_process_client(server: ApiServer, name: &str) -> Client {
+    let user = if name == ADMIN { UserInfo::new(name, &["system:masters"]) } else { UserInfo::named(name) };
+    let client = Client::new(move |request| {
+        let (server, user) = (server.clone(), user.clone());
+        async move { server.call(user, request).await }
+    });
+    as_agent(client, name)
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is already in use; stop what listens there, or choose another port with --listen")
+        }
+        ErrorKind::AddrNotAvailable => {
+            anyhow!("{} is not an address of this machine; choose another with --listen", address.ip())
+        }
+        ErrorKind::PermissionDenied => {
+            anyhow!("port {} needs root; choose one above 1023 with --listen", address.port())
+        }
+        _ => anyhow!(error).context(format!("cannot listen on {address}")),
+    })
+}

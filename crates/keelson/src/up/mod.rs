@@ -1,0 +1,206 @@
+//! `keelson up`: starts the chosen components, joins them together, and runs until a signal.
+
+mod api;
+mod node;
+mod plan;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use keelson_client::{Client, Clients, Resource};
+use keelson_pki::Kubeconfig;
+use keelson_primitives::{GIT_VERSION, VERSION};
+use keelson_reconcile::Caches;
+use keelson_store::DirLock;
+use rustix::process::{Resource as Limit, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use self::api::{ADMIN, LocalApi};
+use self::node::LocalNode;
+use self::plan::Plan;
+use crate::cli::{Component, UpOptions};
+use crate::data_dir::DataDir;
+use crate::manifests::Manifests;
+use crate::output::say;
+
+/// How long components get to finish what they are doing. Nothing is lost by cutting them short.
+const STOP_PATIENCE: Duration = Duration::from_secs(3);
+
+pub fn run(data_dir: &DataDir, options: UpOptions) -> Result<()> {
+    start_logging(options.log_level);
+    // Every watch, pod and log takes descriptors, and the usual soft limit is 1,024.
+    let limit = getrlimit(Limit::Nofile);
+    let _ = setrlimit(Limit::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+    let plan = Plan::new(options, crate::data_dir::is_root())?;
+    let runtime = crate::async_runtime(tokio::runtime::Builder::new_multi_thread())?;
+    let manifests = {
+        let _in_runtime = runtime.enter();
+        (!plan.options.apply.is_empty()).then(|| Manifests::load(plan.options.apply.clone())).transpose()?
+    };
+    // A client of another API server keeps no state, so it needs no directory.
+    let claimed = plan.runs(Component::Api).then(|| data_dir.claim()).transpose()?;
+    let _lock = claimed.as_ref().map(|data_dir| DirLock::acquire(data_dir.path())).transpose()?;
+    let outcome = runtime.block_on(serve(claimed.as_ref(), &plan, manifests));
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}
+
+async fn serve(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manifests>) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut tasks = Tasks::default();
+    let running = async {
+        start(data_dir, plan, manifests, &mut tasks).await?;
+        tasks.first_failure().await
+    };
+    let outcome = tokio::select! {
+        failure = running => failure,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    tasks.stop().await;
+    if let (Ok(()), Some(data_dir)) = (&outcome, data_dir.filter(|_| plan.runs(Component::Node))) {
+        say!("Stopped. Pods keep running; `keelson reset --data-dir {data_dir} --yes` removes them and the cluster.");
+    }
+    outcome
+}
+
+async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manifests>, tasks: &mut Tasks) -> Result<()> {
+    let mut node = None;
+    let server = match (data_dir, &plan.options.kubeconfig) {
+        (Some(data_dir), _) => {
+            // What is most likely to fail comes before anything changes this machine.
+            let api = LocalApi::open(data_dir, plan)?;
+            if plan.runs(Component::Node) {
+                node = Some(LocalNode::open(data_dir, plan).await?);
+            }
+            api.start(data_dir, plan, node.as_ref(), tasks).await?
+        }
+        (None, Some(kubeconfig)) => Server::reach(Kubeconfig::load(kubeconfig)?).await?,
+        (None, None) => bail!("there is no API server to use"),
+    };
+    let (clients, stop) = (&server.clients, tasks.stop.clone());
+    let caches = Caches::new(clients("system:kube-controller-manager"), stop.clone());
+    if plan.runs(Component::Controllers) {
+        let config = keelson_controllers::Config {
+            root_ca: server.authority.clone(),
+            disabled: plan.options.disable.clone(),
+            feature_gates: plan.options.feature_gates.clone(),
+        };
+        tasks.spawn("controllers", keelson_controllers::run(config, clients.clone(), caches.clone(), stop.clone()));
+    }
+    if plan.runs(Component::Scheduler) {
+        let (client, caches) = (clients("system:kube-scheduler"), caches.clone());
+        tasks.spawn("scheduler", async move { keelson_scheduler::run(client, &caches, stop).await });
+    }
+    if let Some(node) = &node {
+        node.start(clients, &caches, tasks).await?;
+    }
+    announce(data_dir, plan, &server, node.as_ref());
+    if let Some(manifests) = manifests {
+        let applying = manifests.keep_applied(clients(ADMIN), node.as_ref().map(LocalNode::address));
+        let stop = tasks.stop.clone();
+        tasks.running.spawn(async move { stop.run_until_cancelled(applying).await.unwrap_or(Ok(())) });
+    }
+    Ok(())
+}
+
+fn announce(data_dir: Option<&DataDir>, plan: &Plan, server: &Server, node: Option<&LocalNode>) {
+    let api_level = GIT_VERSION.split('+').next().unwrap_or(GIT_VERSION);
+    say!("Keelson {VERSION} (Kubernetes {api_level}) is running: {}", plan.describe());
+    if plan.lacks_root {
+        say!("  There is no node, because containers need root. Pods will stay Pending; use sudo to run them.");
+    }
+    say!("  API server  {}", server.url);
+    if let Some(node) = node {
+        say!("  Node        {} at {}", node.name(), node.address());
+    }
+    if let Some(data_dir) = data_dir {
+        say!("  Data        {data_dir}");
+        say!("export KUBECONFIG={}", shell_word(&data_dir.admin_kubeconfig().to_string_lossy()));
+    }
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-+@:,".contains(c));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+fn start_logging(level: Level) {
+    let filter = Targets::new().with_target("keelson", level).with_default(Level::ERROR);
+    // A failed write must not be reported on the stream that just failed, which would panic.
+    let format = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    tracing_subscriber::registry().with(format).with(filter).init();
+}
+
+/// The API server that the other components use.
+struct Server {
+    url: String,
+    /// The PEM certificates by which pods recognise it.
+    authority: String,
+    clients: Clients,
+}
+
+impl Server {
+    /// Another process's server. Every component acts as the kubeconfig's one user.
+    async fn reach(kubeconfig: Kubeconfig) -> Result<Self> {
+        let credentials = kubeconfig.current()?;
+        let url = credentials.server.clone();
+        let client = Client::connect(credentials)?;
+        let greeting = client.api(&Resource::NAMESPACES, "").get("kube-system").await;
+        greeting.with_context(|| format!("cannot use the API server at {url}; check --kubeconfig"))?;
+        Ok(Self {
+            url,
+            authority: kubeconfig.authority()?,
+            clients: Arc::new(move |user| as_agent(client.clone(), user)),
+        })
+    }
+}
+
+/// Names the field manager of a component's writes as upstream does.
+fn as_agent(client: Client, user: &str) -> Client {
+    let program = match user {
+        ADMIN => "keelson",
+        "system:kube-scheduler" => "kube-scheduler",
+        "system:kube-proxy" => "kube-proxy",
+        _ if user.starts_with("system:node:") => "kubelet",
+        _ => "kube-controller-manager",
+    };
+    client.with_user_agent(&format!("{program}/{GIT_VERSION}"))
+}
+
+/// The running components. None may end before `stop`.
+#[derive(Default)]
+struct Tasks {
+    running: JoinSet<Result<()>>,
+    stop: CancellationToken,
+}
+
+impl Tasks {
+    fn spawn(&mut self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+        let stop = self.stop.clone();
+        self.running.spawn(async move {
+            task.await;
+            if stop.is_cancelled() { Ok(()) } else { bail!("the {name} stopped unexpectedly") }
+        });
+    }
+
+    async fn first_failure(&mut self) -> Result<()> {
+        while let Some(outcome) = self.running.join_next().await {
+            outcome.context("a component crashed")??;
+        }
+        Ok(())
+    }
+
+    async fn stop(mut self) {
+        self.stop.cancel();
+        let _ = tokio::time::timeout(STOP_PATIENCE, async { while self.running.join_next().await.is_some() {} }).await;
+    }
+}

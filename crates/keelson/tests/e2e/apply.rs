@@ -1,0 +1,60 @@
+//! `keelson up --apply`.
+
+use std::fs;
+
+use keelson_e2e::{becomes, fetch, until};
+
+use crate::fixtures::*;
+
+const SETTINGS: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: settings}\ndata: {colour: red}\n";
+
+#[test]
+fn the_readme_example_answers_at_the_printed_url() {
+    let Some(mut cluster) = cluster_with_root() else { return };
+    cluster.up(&["--apply", concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/hello.yaml")]);
+    let address = cluster.server().line_after("Service default/hello is at http://");
+    assert!(fetch(address.parse().unwrap()).unwrap().starts_with("Hello from Keelson\npod: hello-"));
+    until("a healthy status", || cluster.run(&["status"]).output.contains("2 of 2 ready").then_some(()));
+    assert!(cluster.run(&["image", "list"]).succeeded().contains("localhost/keelson:builtin"));
+}
+
+#[test]
+fn edits_are_applied_and_a_bad_one_changes_nothing() {
+    let mut cluster = cluster();
+    let folder = cluster.folder().join("manifests");
+    fs::create_dir(&folder).unwrap();
+    let save = |text: &str| {
+        fs::write(folder.join(".draft"), text).unwrap();
+        fs::rename(folder.join(".draft"), folder.join("settings.yaml")).unwrap();
+    };
+    save(SETTINGS);
+    let api = cluster.up(&["--components", "api", "--apply", folder.to_str().unwrap()]);
+    let colour = || api.find(&format!("{CONFIG_MAPS}/settings")).unwrap_or_default()["data"]["colour"].clone();
+    becomes(colour, "red");
+
+    save(&SETTINGS.replace("red}", "[green"));
+    assert!(cluster.server().line_after("keelson: ").contains("settings.yaml"));
+    assert_eq!(colour(), "red");
+    save(&SETTINGS.replace("red", "blue"));
+    becomes(colour, "blue");
+}
+
+#[test]
+fn a_bad_manifest_stops_the_start_with_one_message() {
+    let cluster = cluster();
+    let file = cluster.folder().join("bad.yaml");
+    let up =
+        || cluster.run(&["up", "--components", "api", "--listen", "127.0.0.1:0", "--apply", file.to_str().unwrap()]);
+    up().refused(&["cannot read", "bad.yaml"]);
+    let cases = [
+        ("{colour: red}", "{colour: red", "line"),
+        ("ConfigMap", "ConfigMop", "no kind ConfigMop"),
+        ("data:", "dada:", "dada"),
+        ("red", "5", "colour"),
+        ("settings", "Not_Valid", "metadata.name: Invalid value"),
+    ];
+    for (from, to, complaint) in cases {
+        fs::write(&file, SETTINGS.replace(from, to)).unwrap();
+        up().refused(&["bad.yaml", complaint]);
+    }
+}

@@ -1,0 +1,8 @@
+//! Tests of the built binary. Each has a cluster of its own.
+
+mod apply;
+mod fixtures;
+mod pods;
+mod restart;
+mod services;
+mod start_up;
