@@ -76,10 +76,17 @@ impl Conditions {
         *old = new;
     }
 
-    /// Sets a condition, unless one with its status and reason is already there.
+    /// Sets a condition and moves it to the end, where workloads keep the one that changed last.
+    pub fn set_last(&mut self, new: Condition) {
+        let kind = new.kind.clone();
+        self.set(new);
+        self.0.sort_by_key(|condition| condition.kind == kind);
+    }
+
+    /// Sets a condition last, unless one with its status and reason is already there.
     pub fn set_reason(&mut self, new: Condition) {
         if self.get(&new.kind).is_none_or(|old| old.status != new.status || old.reason != new.reason) {
-            self.set(new);
+            self.set_last(new);
         }
     }
 

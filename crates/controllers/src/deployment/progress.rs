@@ -143,7 +143,7 @@ impl<'a> Progress<'a> {
     fn restart_clock(&mut self, reason: &str, message: String) {
         if self.deployment.spec.progress_deadline_seconds().is_some() {
             let condition = self.condition(PROGRESSING, Truth::True, reason, &message);
-            self.status.conditions.set(condition);
+            self.status.conditions.set_last(condition);
         }
     }
 

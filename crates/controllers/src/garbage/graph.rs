@@ -123,7 +123,10 @@ impl Graph {
             (Some(gone), None) => {
                 for (item, dependent) in self.dependents(gone) {
                     // Once a CRD is deleted, the server can no longer be asked about its objects.
-                    let references = dependent.metadata().owners.iter().filter(|owner| owner.uid == gone.uid);
+                    let names_it = |owner: &&OwnerReference| {
+                        owner.uid == gone.uid && owner.name == gone.name && owner.is(&kind.resource)
+                    };
+                    let references = dependent.metadata().owners.iter().filter(names_it);
                     references.for_each(|owner| self.mark_absent(dependent.metadata(), owner));
                     self.queue.add(item);
                 }
@@ -143,6 +146,27 @@ impl Graph {
         let held = is_finalizing(object, FOREGROUND) || is_finalizing(object, ORPHAN);
         if held || (!object.is_terminating() && !object.owners.iter().all(is_present)) {
             self.queue.add(kind.item(object.key()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_owner_is_looked_for_only_where_its_kind_can_be() {
+        let owner = OwnerReference { name: "a".into(), ..OwnerReference::default() };
+        #[rustfmt::skip]
+        let cases = [
+            ("in the dependent's namespace",           Resource::PODS,  "ns", Some(Key::new("ns", "a"))),
+            ("in the cluster",                         Resource::NODES, "ns", Some(Key::new("", "a"))),
+            ("nowhere, for an object of the cluster",  Resource::PODS,  "",   None),
+        ];
+        for (rule, resource, namespace, expected) in cases {
+            let kind = Kind { resource: Arc::new(resource), cache: None };
+            let dependent = Meta { namespace: namespace.into(), ..Meta::default() };
+            assert_eq!(kind.owner_key(&dependent, &owner), expected, "{rule}");
         }
     }
 }

@@ -32,6 +32,12 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let queue = WorkQueue::default();
     let terminating = queue.clone();
     namespaces.subscribe(move |old, new| {
+        // A failure can read differently each time, so waking on the status that reports it could go on for ever.
+        if old.zip(new).is_some_and(|(old, new)| {
+            old.meta().deletion == new.meta().deletion && old.spec.finalizers == new.spec.finalizers
+        }) {
+            return;
+        }
         let meta = new.or(old).map(|namespace| namespace.meta());
         meta.filter(|meta| meta.is_terminating()).into_iter().for_each(|meta| terminating.add(meta.key()));
     });
@@ -76,6 +82,9 @@ impl Controller for Namespaces {
         if conditions != namespace.status.conditions {
             object.set_at("status.conditions", json!(conditions));
             pass.wrote(&self.namespaces, &api.subresource("status").replace(&key.name, &object).await?)?;
+            if findings.is_empty() {
+                self.queue.add(key.clone());
+            }
         } else if findings.is_empty() {
             object.ensure_array("spec.finalizers").retain(|name| name != FINALIZER);
             unless_gone(api.subresource("finalize").replace(&key.name, &object).await)?;
