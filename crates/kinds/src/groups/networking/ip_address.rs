@@ -32,8 +32,8 @@ impl Strategy for IpAddress {
         parent.optional("namespace").format(names::path_segment);
     }
 
-    fn validate_update(&self, address: Field, old: &Value, _: Context) {
-        address.keeps("spec.parentRef", old);
+    fn validate_update(&self, address: Field, old: &Value, context: Context) {
+        self.validate(address.keeps("spec.parentRef", old), context);
     }
 }
 

@@ -3,7 +3,7 @@
 use keelson_primitives::JsonExt;
 use serde_json::Value;
 
-use super::CONTAINER_LISTS;
+use super::{CONTAINER_LISTS, STATUS_LISTS};
 use crate::Context;
 
 /// A gate, the lists to descend through, and the field in their items.
@@ -20,8 +20,6 @@ const IN_SPEC: &[Gated] = &[
     ("PodCertificateRequest", &[&["volumes"], &["projected.sources"]], "podCertificate"),
     ("MatchLabelKeysInPodTopologySpread", &[&["topologySpreadConstraints"]], "matchLabelKeys"),
 ];
-
-const STATUS_LISTS: &[&str] = &["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
 
 const IN_STATUS: &[Gated] = &[
     ("DRAExtendedResource", &[], "extendedResourceClaimStatus"),

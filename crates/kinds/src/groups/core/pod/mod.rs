@@ -63,6 +63,9 @@ pub const RESOURCE: Resource = Resource {
 /// The lists of containers in a pod's spec.
 const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
 
+/// The lists of their statuses, in the same order.
+const STATUS_LISTS: &[&str] = &["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
+
 /// Every container in a pod's spec, of whichever sort.
 fn all_containers(spec: Field<'_>) -> impl Iterator<Item = Field<'_>> + Clone {
     CONTAINER_LISTS.into_iter().flat_map(move |list| spec.each(list))

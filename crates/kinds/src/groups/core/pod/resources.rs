@@ -71,7 +71,7 @@ pub fn qos_class(spec: &Value) -> &'static str {
             _ => "Burstable",
         }
     };
-    if spec.has("resources.limits") || spec.has("resources.requests") {
+    if spec.has("resources") {
         return class(spec);
     }
     let classes = spec.items_at("containers").iter().chain(spec.items_at("initContainers")).map(class);

@@ -72,21 +72,21 @@ fn validate_label_keys(term: Field) {
     let expressions = term.value.items_at("labelSelector.matchExpressions").iter();
     let repeated: Seen<_> =
         expressions.map(|expression| expression.str_at("key")).filter(|key| !used.insert(key)).collect();
-    for (index, key) in term.strings_at("matchLabelKeys").enumerate().filter(|(_, key)| repeated.contains(key)) {
-        term.index(index).invalid_value(key, "exists in both matchLabelKeys and labelSelector");
+    let mut reported = Seen::new();
+    for (index, key) in term.value.items_at("matchLabelKeys").iter().map(|key| key.str_at("")).enumerate().rev() {
+        if repeated.contains(key) && reported.insert(key) {
+            term.index(index).invalid_value(key, "exists in both matchLabelKeys and labelSelector");
+        }
     }
 }
 
 fn validate_spread(constraints: Field) {
-    let identity = |constraint: Field<'_>| {
-        (constraint.str_at("topologyKey").to_owned(), constraint.str_at("whenUnsatisfiable").to_owned())
-    };
-    let last: std::collections::HashMap<_, _> = constraints.items().map(identity).zip(0..).collect();
-    for (index, constraint) in constraints.items().enumerate() {
+    let mut later = Seen::new();
+    for constraint in (0..constraints.len()).rev().map(|index| constraints.index(index)) {
         constraint.field("maxSkew").must(constraint.int_at("maxSkew") > 0, "must be greater than zero");
         constraint.field("topologyKey").require("can not be empty");
         let action = constraint.field("whenUnsatisfiable").one_of(&["DoNotSchedule", "ScheduleAnyway"]).str();
-        if last.get(&identity(constraint)) != Some(&index) {
+        if !later.insert((constraint.str_at("topologyKey"), action)) {
             let pair = format!("{{{}, {action}}}", constraint.str_at("topologyKey"));
             constraint.field("{topologyKey, whenUnsatisfiable}").holding(&pair.into()).duplicate();
         }
@@ -100,8 +100,7 @@ fn validate_spread(constraints: Field) {
     }
 }
 
-/// Checks one toleration.
-pub fn validate_toleration(toleration: Field, gates: &FeatureGates) {
+fn validate_toleration(toleration: Field, gates: &FeatureGates) {
     let (operator, value) = (toleration.field("operator"), toleration.str_at("value"));
     if !toleration.optional("key").qualified_name().is_live() {
         operator.must(

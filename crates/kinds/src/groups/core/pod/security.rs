@@ -59,7 +59,8 @@ pub fn validate_container(context: Field, spec: &Value) {
     }
 }
 
-fn validate_id(id: Field) {
+/// Checks the id of a user or group.
+pub fn validate_id(id: Field) {
     id.range(0..=i32::MAX.into());
 }
 

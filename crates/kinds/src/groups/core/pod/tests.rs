@@ -84,6 +84,8 @@ fn volume_rules() {
         ("/spec/volumes/0/hostPath",  json!({"path": "/a/../b"}),               &[LOST, "spec.volumes[0].hostPath.path Invalid"]),
         ("/spec/volumes/0/secret",    json!({"secretName": "s", "defaultMode": 777}), &[LOST, "spec.volumes[0].secret.defaultMode Invalid"]),
         ("/spec/volumes/0/projected", json!({"sources": [{"secret": file}, {"configMap": file}]}), &[LOST, "spec.volumes[0].projected Invalid"]),
+        ("/spec/volumes/0/projected", json!({"sources": [{"downwardAPI": {"items": [{"path": "p"}]}}]}), &[LOST, "spec.volumes[0].projected.sources[0].downwardAPI Required"]),
+        ("/spec/volumes/0/csi",       json!({}),                                &[LOST, "spec.volumes[0].csi.driver Invalid", "spec.volumes[0].csi.driver Required"]),
         ("/spec/volumes/0/nfs",       json!({"server": "s", "path": "p"}),      &[LOST, "spec.volumes[0].nfs.path Invalid"]),
         ("/spec/volumes/0/iscsi",     json!({"targetPortal": "t", "iqn": "iqn.2001-04.a.io:b", "lun": 0}), &[]),
         ("/spec/volumes/0/ephemeral", json!({}),                                &[LOST, "spec.volumes[0].ephemeral.volumeClaimTemplate Required"]),
@@ -137,6 +139,8 @@ fn status_rules() {
     #[rustfmt::skip]
     check_updates(&RESOURCE, &ended, "status", &[
         ("/status/containerStatuses/0/state", json!({"running": {}}), &["status.containerStatuses[0].state Forbidden"]),
+        ("/status/containerStatuses/0/user",  json!({"linux": {"uid": -1}}), &["status.containerStatuses[0].user.linux.uid Invalid"]),
+        ("/status/conditions",                json!([{"type": "a b"}]), &["status.conditions[0].Type Invalid"]),
         ("/status/qosClass",                  json!("Guaranteed"),    &["status.qosClass Invalid"]),
         ("/status/podIP",                     json!("x"),             &["status.podIPs[0] Invalid"]),
     ]);

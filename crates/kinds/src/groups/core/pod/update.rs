@@ -6,7 +6,7 @@ use keelson_primitives::{JsonExt, Quantity};
 use serde_json::Value;
 
 use super::scheduling::REQUIRED;
-use super::{annotations, is_sidecar, spec};
+use super::{CONTAINER_LISTS, STATUS_LISTS, annotations, is_sidecar, security, spec};
 use crate::validation::{Seen, ip};
 use crate::{Context, Field};
 
@@ -107,7 +107,7 @@ pub fn validate_status(pod: Field, old: &Value, context: Context) {
     let status = pod.field("status").keeps("qosClass", old.at("status"));
     status.optional("observedGeneration").non_negative();
     for condition in status.each("conditions") {
-        condition.field("type").qualified_name();
+        condition.field("type").renamed("Type").qualified_name();
         condition.optional("observedGeneration").non_negative();
     }
     let nominated = status.optional("nominatedNodeName").if_changed(old.at("status.nominatedNodeName")).dns_subdomain();
@@ -130,26 +130,28 @@ pub fn validate_status(pod: Field, old: &Value, context: Context) {
         name.must(known, "must match the name of an entry in `spec.resourceClaims`");
         claim.optional("resourceClaimName").reported_at(name).dns_subdomain();
     }
+    for container in STATUS_LISTS.iter().flat_map(|list| status.each(list)) {
+        let user = container.optional("user.linux");
+        user.when(old.str_at("spec.os.name") == "windows").forbidden("cannot be set for a windows pod");
+        user.each("supplementalGroups")
+            .chain([user.optional("uid"), user.optional("gid")])
+            .for_each(security::validate_id);
+    }
     validate_no_revival(status, old);
 }
 
 /// A container that has ended for good may not be reported as anything else.
 fn validate_no_revival(status: Field, old: &Value) {
-    let lists = [
-        ("containerStatuses", "spec.containers"),
-        ("initContainerStatuses", "spec.initContainers"),
-        ("ephemeralContainerStatuses", "spec.ephemeralContainers"),
-    ];
+    let lists = STATUS_LISTS.iter().copied().zip(CONTAINER_LISTS.map(|list| old.at("spec").items_at(list)));
     let restarts_all = |container: &Value| {
         container.items_at("restartPolicyRules").iter().any(|r| r.str_at("action") == "RestartAllContainers")
     };
-    if lists.iter().flat_map(|(_, containers)| old.items_at(containers)).any(restarts_all) {
+    if lists.clone().flat_map(|(_, containers)| containers).any(restarts_all) {
         return;
     }
     for (statuses, containers) in lists {
         for before in old.at("status").items_at(statuses).iter().filter(|before| before.has("state.terminated")) {
-            let container =
-                old.items_at(containers).iter().find(|c| c.at("name") == before.at("name")).unwrap_or(&Value::Null);
+            let container = containers.iter().find(|c| c.at("name") == before.at("name")).unwrap_or(&Value::Null);
             let policy = container.at("restartPolicy").as_str().unwrap_or(old.str_at("spec.restartPolicy"));
             let may_restart = match policy {
                 _ if statuses == "ephemeralContainerStatuses" => false,

@@ -31,7 +31,7 @@ pub fn validate(kind: &str, source: Field, volume: Field) {
             }
         }
         "csi" => {
-            let driver = source.field("driver").unless_empty().max_bytes(63);
+            let driver = source.field("driver").max_bytes(63);
             driver.format(|name| names::dns_subdomain(&name.to_lowercase()));
             source.optional("nodePublishSecretRef").required("name").reported_at(source.field("name")).dns_subdomain();
         }
@@ -62,7 +62,7 @@ fn required_fields(kind: &str) -> &'static [&'static str] {
 }
 
 fn validate_iscsi(source: Field, volume_name: Field) {
-    for name in [source.field("iqn").unless_empty(), source.optional("initiatorName")] {
+    for name in [source.field("iqn").unless_empty(), source.optional("initiatorName").renamed("initiatorname")] {
         name.must(is_iscsi_name(name.str()), "must be valid format starting with iqn, eui, or naa");
     }
     source.field("lun").range(0..=255);

@@ -67,7 +67,7 @@ fn validate_source(volume: Field, pod_name: Option<&str>) {
         }
         "downwardAPI" => {
             validate_mode(source.optional("defaultMode"));
-            source.each("items").for_each(|file| validate_downward_file(file.reported_at(source)));
+            downward_files(source).for_each(validate_downward_file);
         }
         "projected" => validate_projected(source),
         "persistentVolumeClaim" => _ = source.required("claimName"),
@@ -117,6 +117,11 @@ fn validate_key_file(file: Field) {
     validate_mode(file.optional("mode"));
 }
 
+/// Upstream reports the faults of each file on the source itself.
+fn downward_files(source: Field<'_>) -> impl Iterator<Item = Field<'_>> {
+    source.each("items").map(move |file| file.reported_at(source))
+}
+
 fn validate_downward_file(file: Field) {
     validate_file_path(file.field("path"));
     validate_mode(file.optional("mode"));
@@ -142,8 +147,7 @@ fn validate_projected<'a>(projected: Field<'a>) {
             source.required("name");
             source.each("items").for_each(|file| claim_path(file.check(validate_key_file).str_at("path")));
         }
-        projection
-            .each("downwardAPI.items")
+        downward_files(projection.optional("downwardAPI"))
             .for_each(|file| claim_path(file.check(validate_downward_file).str_at("path")));
         if let Some(token) = projection.child("serviceAccountToken") {
             let seconds = token.field("expirationSeconds");

@@ -4,6 +4,7 @@ use keelson_primitives::{JsonExt, names};
 
 use super::all_containers;
 use super::annotations::{APP_ARMOR_OF_CONTAINER, SECCOMP_OF_CONTAINER, SECCOMP_OF_POD};
+use super::scheduling::{PREFERRED, REQUIRED};
 use crate::Field;
 use crate::validation::Seen;
 
@@ -22,14 +23,14 @@ const DEPRECATED_NODE_LABELS: &[(&str, &str)] = &[
 
 const DEPRECATED_VOLUMES: &[(&str, &str)] = &[
     ("cephfs", "deprecated in v1.28, non-functional in v1.31+"),
-    ("flocker", "deprecated in v1.22, support removal is planned in v1.26"),
+    ("flocker", "deprecated in v1.22, non-functional in v1.25+"),
     ("gitRepo", "deprecated in v1.11, and disabled by default in v1.33+"),
     ("glusterfs", "deprecated in v1.25, non-functional in v1.26+"),
     ("photonPersistentDisk", "deprecated in v1.11, non-functional in v1.16+"),
-    ("quobyte", "deprecated in v1.22, support removal is planned in v1.26"),
+    ("quobyte", "deprecated in v1.22, non-functional in v1.25+"),
     ("rbd", "deprecated in v1.28, non-functional in v1.31+"),
     ("scaleIO", "deprecated in v1.16, non-functional in v1.22+"),
-    ("storageos", "deprecated in v1.22, support removal is planned in v1.26"),
+    ("storageos", "deprecated in v1.22, non-functional in v1.25+"),
 ];
 
 fn look_up(table: &[(&str, &'static str)], key: &str) -> Option<&'static str> {
@@ -55,11 +56,7 @@ pub fn warn_of_template(template: Field) {
     let spec = template.field("spec");
     warn_of_placement(spec);
     all_containers(spec).for_each(warn_of_container);
-    for volume in spec.each("volumes") {
-        for (kind, _) in volume.value.entries_at("") {
-            look_up(DEPRECATED_VOLUMES, kind).inspect(|advice| volume.member(kind).warn(advice));
-        }
-    }
+    spec.each("volumes").for_each(warn_of_volume);
     for (list, key) in [("hostAliases", "ip"), ("imagePullSecrets", "name")] {
         let mut seen = Seen::new();
         for value in spec.each(list).map(|item| item.field(key)) {
@@ -94,15 +91,31 @@ fn warn_of_placement(spec: Field) {
         look_up(DEPRECATED_NODE_LABELS, key).inspect(|advice| entry.warn(advice));
     }
     let affinity = spec.optional("affinity.nodeAffinity");
-    let preferred = affinity.each(super::scheduling::PREFERRED).map(|term| term.field("preference"));
-    let terms = affinity.optional(super::scheduling::REQUIRED).each("nodeSelectorTerms").chain(preferred);
+    let preferred = affinity.each(PREFERRED).map(|term| term.field("preference"));
+    let terms = affinity.optional(REQUIRED).each("nodeSelectorTerms").chain(preferred);
     let keys = terms.flat_map(|term| term.each("matchExpressions")).map(|expression| expression.field("key"));
     for key in keys.chain(spec.each("topologySpreadConstraints").map(|constraint| constraint.field("topologyKey"))) {
         look_up(DEPRECATED_NODE_LABELS, key.str()).inspect(|advice| key.warn(&format!("{} is {advice}", key.str())));
     }
-    for selector in spec.each("topologySpreadConstraints").map(|constraint| constraint.field("labelSelector")) {
+    let pod_terms = ["affinity.podAffinity", "affinity.podAntiAffinity"].into_iter().flat_map(|path| {
+        let affinity = spec.optional(path);
+        affinity.each(REQUIRED).chain(affinity.each(PREFERRED).map(|term| term.field("podAffinityTerm")))
+    });
+    for selector in pod_terms.chain(spec.each("topologySpreadConstraints")).map(|term| term.field("labelSelector")) {
         selector.when(selector.is_null()).warn("a null labelSelector results in matching no pod");
     }
+}
+
+fn warn_of_volume(volume: Field) {
+    for (kind, source) in volume.value.entries_at("") {
+        look_up(DEPRECATED_VOLUMES, kind).inspect(|advice| volume.member(kind).warn(advice));
+        let mut paths = Seen::new();
+        for path in source.items_at("items").iter().map(|file| file.str_at("path")).filter(|path| !paths.insert(*path))
+        {
+            volume.member(kind).warn(&format!("overlapping paths: {path:?} with {path:?}"));
+        }
+    }
+    volume.each("projected.sources").for_each(|source| source.when(source.is_empty()).warn("has no sources provided"));
 }
 
 fn warn_of_container(container: Field) {
