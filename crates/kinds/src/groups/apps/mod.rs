@@ -61,7 +61,8 @@ fn validate_replica_counts(status: Field, parts: &[&'static str]) {
 fn warn_of_name(workload: Field) {
     let faults = keelson_primitives::names::dns_label(workload.name());
     if !faults.is_empty() {
-        let advice = "this is used in Pod names and hostnames, which can result in surprising behavior; a DNS label is recommended";
+        let advice = "this is used in Pod names and hostnames, which can result in surprising behavior; \
+            a DNS label is recommended";
         workload.field("metadata.name").warn(&format!("{advice}: [{}]", faults.join(" ")));
     }
 }

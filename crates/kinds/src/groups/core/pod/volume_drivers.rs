@@ -70,7 +70,7 @@ fn validate_iscsi(source: Field, volume_name: Field) {
         source.field("secretRef").require_set("");
     }
     let fits = !source.has("initiatorName") || volume_name.len() + source.str_at("targetPortal").len() < 64;
-    volume_name.must(fits, "Total length of <volume name>:<iscsi.targetPortal> must be under 64 characters if iscsi.initiatorName is specified.");
+    volume_name.must(fits, "with an `initiatorName`, <volume name>:<targetPortal> must be under 64 characters");
 }
 
 /// `iqn.YYYY-MM.domain:name`, or `eui.` or `naa.` and an identifier.

@@ -171,7 +171,8 @@ mod tests {
     fn node_port_service() -> Value {
         json!({"spec": {
             "type": "NodePort", "ports": [{"port": 80, "nodePort": 30080}], "selector": {"app": "web"},
-            "clusterIP": "10.96.0.9", "clusterIPs": ["10.96.0.9"], "ipFamilies": ["IPv4"], "ipFamilyPolicy": "SingleStack",
+            "clusterIP": "10.96.0.9", "clusterIPs": ["10.96.0.9"], "ipFamilies": ["IPv4"],
+            "ipFamilyPolicy": "SingleStack",
         }})
     }
 
