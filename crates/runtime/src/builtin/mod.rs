@@ -245,7 +245,7 @@ pub fn reset(data_dir: &Path) -> Result<()> {
     let records =
         sandboxes.iter().filter_map(|dir| files::read_json::<SandboxRecord>(&dir.join(SandboxRecord::FILE)).ok()?);
     let roots = cgroup::recorded_root(&dir).into_iter().chain(records.map(|record| record.cgroup.parent()));
-    roots.filter(|root| cgroup::is_root_of(root, &dir)).try_for_each(|root| root.destroy())?;
+    roots.filter(|root| cgroup::is_root_of(root, &dir)).try_for_each(|root| cgroup::remove_root(&root))?;
     sandboxes.iter().try_for_each(|sandbox| sandbox::delete_dir(sandbox))?;
     files::remove_tree(&dir)?;
     files::remove_tree(&data_dir.join(image::DIRECTORY))

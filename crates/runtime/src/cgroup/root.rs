@@ -13,6 +13,9 @@ use crate::files::{self, Durability, configure};
 const RECORD: &str = "cgroups.json";
 /// The leaf that Keelson moves into on version 2, where a cgroup with children can hold no process.
 const OWN_LEAF: &str = "keelson-server";
+/// Where this is not the machine's root it is a container's, and all of the container's processes move into the leaf.
+const UNIFIED_ROOT: &str = "/sys/fs/cgroup";
+const NOT_ALONE: &str = "Keelson needs a cgroup that no other process shares; start it in one of its own";
 const SCOPE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The root's name follows the directory's inode, so a moved directory keeps its pods and a copy claims none.
@@ -81,16 +84,32 @@ fn choose_root(name: &str, spawner: u32) -> Result<Cgroup> {
     let Some(Directory { path, .. }) = own.0.first_mut() else { fail!("no cgroup file system is mounted") };
     if files::file_name(path) == OWN_LEAF {
         path.pop();
-    } else if path.join("cgroup.type").exists() {
-        // Only the machine's root cgroup lacks that file, and only it may hold both processes and limited children.
+    } else if must_be_vacated(path) {
         let leaf = path.join(OWN_LEAF);
         fs::create_dir_all(&leaf).context(format_args!("cannot create the cgroup {}", leaf.display()))?;
-        for pid in [std::process::id(), spawner] {
-            configure(&leaf.join("cgroup.procs"), &pid.to_string())?;
-        }
+        let ours = [std::process::id(), spawner].map(|pid| pid.to_string());
+        let movers = if path == Path::new(UNIFIED_ROOT) { members(path) } else { ours.into() };
+        // A process may have exited since; one that is left behind makes the next step fail.
+        movers.iter().for_each(|pid| _ = files::set(&leaf.join("cgroup.procs"), pid));
     }
-    own.delegate().context("Keelson needs a cgroup that no other process shares; start it in one of its own")?;
+    own.delegate().context(NOT_ALONE)?;
     Ok(own.child(name))
+}
+
+/// Only the machine's root cgroup, which has no type, may hold both processes and limited children.
+fn must_be_vacated(dir: &Path) -> bool {
+    files::file_name(dir) != OWN_LEAF && dir.join("cgroup.type").exists()
+}
+
+fn members(dir: &Path) -> Vec<String> {
+    fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default().lines().map(str::to_owned).collect()
+}
+
+/// Removes a root with all that runs in it, and the leaf beside it unless that is still in use.
+pub fn remove_root(root: &Cgroup) -> Result<()> {
+    root.destroy()?;
+    root.unified().inspect(|dir| _ = fs::remove_dir(dir.with_file_name(OWN_LEAF)));
+    Ok(())
 }
 
 fn runs_under_systemd() -> bool {
@@ -136,7 +155,7 @@ pub fn check_controllers() -> Result<()> {
         fail!("no cgroup file system is mounted; mount one with `mount -t cgroup2 none /sys/fs/cgroup`");
     };
     // systemd enables controllers for a scope as it needs them, so what counts is whether the machine has them.
-    let unified = if runs_under_systemd() { Some(Path::new("/sys/fs/cgroup")) } else { own.unified() };
+    let unified = if runs_under_systemd() { Some(Path::new(UNIFIED_ROOT)) } else { own.unified() };
     let offered = unified.and_then(|dir| fs::read_to_string(dir.join("cgroup.controllers")).ok()).unwrap_or_default();
     for controller in ["memory", "cpu"] {
         if own.legacy(controller).is_none() && !offered.split_whitespace().any(|name| name == controller) {
@@ -148,6 +167,10 @@ pub fn check_controllers() -> Result<()> {
     }
     if own.legacy("devices").is_none() && own.unified().is_none() {
         fail!("the devices cgroup controller is not mounted; mount it at /sys/fs/cgroup/devices");
+    }
+    let is_crowded = |dir: &Path| must_be_vacated(dir) && dir != Path::new(UNIFIED_ROOT) && members(dir).len() > 1;
+    if own.is_v2() && !runs_under_systemd() && is_crowded(&first.path) {
+        fail!("{NOT_ALONE}");
     }
     rustix::fs::access(&first.path, rustix::fs::Access::WRITE_OK).context(format_args!(
         "cannot create cgroups in {}; run as root, with the cgroup file system mounted writable",
