@@ -15,7 +15,8 @@ use crate::wire::query::Query;
 use crate::wire::target::method_not_allowed;
 
 const JSON: &str = "application/json";
-const OTHER_PATHS: [&str; 5] = ["/healthz", "/livez", "/openapi/v3", "/readyz", "/version"];
+const OPENAPI_V2_PROTOBUF: &str = "application/com.github.proto-openapi.spec.v2.v1.0+protobuf";
+const OTHER_PATHS: [&str; 6] = ["/healthz", "/livez", "/openapi/v2", "/openapi/v3", "/readyz", "/version"];
 
 pub fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Status> {
     let path = path.trim_matches('/');
@@ -25,7 +26,8 @@ pub fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Stat
         (probe @ ("healthz" | "livez" | "readyz"), check) => health(server, probe, check, &query)?,
         ("version", "") => json_response(&version()),
         ("api" | "apis", _) => discovery(server, path, head)?,
-        ("openapi", rest) => openapi(server, rest, head, &query)?,
+        ("openapi", "v2") => openapi_v2(server, head)?,
+        ("openapi", rest) => openapi_v3(server, rest, head, &query)?,
         _ => return Err(Status::no_such_path()),
     };
     if matches!(head.method, Method::GET | Method::HEAD) { Ok(response) } else { Err(method_not_allowed()) }
@@ -104,17 +106,35 @@ fn discovery(server: &Shared, path: &str, head: &Parts) -> Result<Response, Stat
     Ok(body::whole(StatusCode::OK, JSON, discovery.legacy(path).ok_or_else(Status::no_such_path)?.clone()))
 }
 
-fn openapi(server: &Shared, path: &str, head: &Parts, query: &Query<'_>) -> Result<Response, Status> {
+fn openapi_v2(server: &Shared, head: &Parts) -> Result<Response, Status> {
+    let openapi = &server.registry.discovery().openapi;
+    // Clients ask with an `@` before the version, which they would then fail to parse in a Content-Type.
+    let (media_type, document) = if media::header(&head.headers, ACCEPT).replace('@', ".").contains(OPENAPI_V2_PROTOBUF)
+    {
+        (OPENAPI_V2_PROTOBUF, openapi.v2_protobuf())
+    } else {
+        require_json(head)?;
+        (JSON, openapi.v2_json())
+    };
+    Ok(tagged(head, media_type, &document.bytes, &document.hash, "no-cache, private"))
+}
+
+fn require_json(head: &Parts) -> Result<(), Status> {
+    let accept = media::header(&head.headers, ACCEPT);
+    if accept.is_empty() || MediaRange::preferred(accept).iter().any(|it| it.encoding() == Some(Encoding::Json)) {
+        return Ok(());
+    }
+    Err(Status::from_code(406, format!("only the following media types are accepted: {JSON}")))
+}
+
+fn openapi_v3(server: &Shared, path: &str, head: &Parts, query: &Query<'_>) -> Result<Response, Status> {
     let openapi = &server.registry.discovery().openapi;
     let document = match path {
         "v3" => Some(openapi.index()),
         _ => path.strip_prefix("v3/").and_then(|group_version| openapi.document(group_version)),
     };
     let document = document.ok_or_else(Status::no_such_path)?;
-    let accept = media::header(&head.headers, ACCEPT);
-    if !accept.is_empty() && !MediaRange::preferred(accept).iter().any(|it| it.encoding() == Some(Encoding::Json)) {
-        return Err(Status::from_code(406, format!("only the following media types are accepted: {JSON}")));
-    }
+    require_json(head)?;
     let names_its_content = query.text("hash") == document.hash;
     let caching = if names_its_content { "public, immutable, max-age=31536000" } else { "no-cache, private" };
     Ok(tagged(head, JSON, &document.bytes, &document.hash, caching))

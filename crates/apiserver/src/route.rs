@@ -21,13 +21,14 @@ use crate::{paths, proxy, read, write};
 
 /// Answers any request. `user` is `None` if the caller could not be authenticated.
 pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Request<RequestBody>) -> Response {
-    let (mut head, body) = request.into_parts();
+    let (mut head, mut body) = request.into_parts();
     let upgrade = head.extensions.remove::<OnUpgrade>();
+    let is_known = user.is_some();
     let outcome = async {
         let user = server.authorizer.acting_user(user.ok_or_else(Status::unauthorized)?, &head.headers)?;
         let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
         match Target::parse(&path) {
-            Some(target) => resource(server, user, target, &head, body, upgrade).await,
+            Some(target) => resource(server, user, target, &head, &mut body, upgrade).await,
             None => {
                 let verb = head.method.as_str().to_ascii_lowercase();
                 server.authorizer.check(&user, &Access { verb: &verb, path: &path, ..Access::default() })?;
@@ -38,6 +39,9 @@ pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Req
     let mut response = outcome.await.unwrap_or_else(|status| {
         encode::status(Accepted::negotiate(&head.headers).unwrap_or_default().encoding, &status)
     });
+    if is_known {
+        body.discard().await;
+    }
     response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
     response
 }
@@ -47,7 +51,7 @@ async fn resource(
     user: UserInfo,
     target: Target<'_>,
     head: &Parts,
-    body: RequestBody,
+    body: &mut RequestBody,
     upgrade: Option<OnUpgrade>,
 ) -> Result<Response, Status> {
     let query = Query::parse(head.uri.query().unwrap_or_default());
@@ -119,7 +123,7 @@ async fn proxied(call: &Call<'_>, method: Method, upgrade: Option<OnUpgrade>) ->
 }
 
 /// The larger futures are boxed, so that no request pays for the state of all the other verbs.
-async fn dispatch(call: &Call<'_>, verb: Verb, body: RequestBody) -> Result<Response, Status> {
+async fn dispatch(call: &Call<'_>, verb: Verb, body: &mut RequestBody) -> Result<Response, Status> {
     match verb {
         Verb::Get => read::get(call).await,
         Verb::List => Box::pin(read::list(call)).await,

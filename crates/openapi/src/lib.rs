@@ -1,8 +1,9 @@
-//! OpenAPI v3 documents for the served API. Each is built when it is first asked for.
+//! OpenAPI documents for the served API. Each is built when it is first asked for.
 
 mod descriptions;
 mod models;
 mod paths;
+mod v2;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -40,7 +41,7 @@ pub struct Subresource {
     pub verbs: Vec<String>,
 }
 
-/// A JSON document.
+/// An encoded document.
 #[derive(Clone, Debug)]
 pub struct Document {
     pub bytes: Bytes,
@@ -53,6 +54,8 @@ pub struct OpenApi {
     /// By path below `/openapi/v3/`.
     group_versions: BTreeMap<String, GroupVersion>,
     index: OnceLock<Document>,
+    v2_json: OnceLock<Document>,
+    v2_protobuf: OnceLock<Document>,
 }
 
 #[derive(Default)]
@@ -72,7 +75,7 @@ impl OpenApi {
             };
             group_versions.entry(path).or_default().resources.push(resource);
         }
-        OpenApi { group_versions, index: OnceLock::new() }
+        OpenApi { group_versions, index: OnceLock::new(), v2_json: OnceLock::new(), v2_protobuf: OnceLock::new() }
     }
 
     /// The answer to `/openapi/v3`. It builds none of the documents that it lists.
@@ -95,6 +98,25 @@ impl OpenApi {
             let bytes = to_bytes(&build(path, (&first.group, &first.version), resources));
             Document { bytes, hash: hash(resources) }
         }))
+    }
+
+    /// The answer to `/openapi/v2` as JSON.
+    pub fn v2_json(&self) -> &Document {
+        self.v2_json.get_or_init(|| self.build_v2(to_bytes))
+    }
+
+    /// The answer to `/openapi/v2` as protobuf.
+    pub fn v2_protobuf(&self) -> &Document {
+        self.v2_protobuf
+            .get_or_init(|| self.build_v2(|document| v2::protobuf::encode(document).into_boxed_slice().into()))
+    }
+
+    fn build_v2(&self, encode: fn(&Value) -> Bytes) -> Document {
+        let documents = self.group_versions.iter().filter_map(|(path, GroupVersion { resources, .. })| {
+            resources.first().map(|first| build(path, (&first.group, &first.version), resources))
+        });
+        let bytes = encode(&v2::merge(documents));
+        Document { hash: hash(&bytes), bytes }
     }
 }
 

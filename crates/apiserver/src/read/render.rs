@@ -55,10 +55,30 @@ enum RowObject {
 pub fn object_response(call: &Call<'_>, code: StatusCode, item: Item) -> Result<Response, Status> {
     let encoding = call.accepted.encoding;
     let bytes = match call.served.resource.scale.filter(|_| call.target.subresource == "scale") {
-        Some(scalable) => encode::tree(encoding, &scalable.read(&call.served.to_served(item.into_tree())))?.into(),
+        Some(scalable) => {
+            let scale = scalable.read(&call.served.to_served(item.into_tree()));
+            encode::tree(encoding, &if call.accepted.view == View::Table { scale_table(scale) } else { scale })?.into()
+        }
         None => Renderer::new(call)?.object(item, true)?,
     };
     Ok(body::whole(code, encoding.media_type(), bytes))
+}
+
+fn scale_table(scale: Value) -> Value {
+    let columns = [
+        ("Name", "string", "name", "The name of the object."),
+        ("Desired", "integer", "", "The wanted number of replicas."),
+        ("Available", "integer", "", "The observed number of replicas."),
+    ];
+    let columns = columns.map(|(name, cell_type, format, description)| {
+        json!({"name": name, "type": cell_type, "format": format, "description": description, "priority": 0})
+    });
+    let object = json!({"kind": "PartialObjectMetadata", "apiVersion": META_VERSION, "metadata": scale.at("metadata")});
+    let cells = json!([scale.name(), scale.int_at("spec.replicas"), scale.int_at("status.replicas")]);
+    let mut table = json!({"kind": "Table", "apiVersion": META_VERSION, "columnDefinitions": columns});
+    table.copy_from(&scale, "metadata.resourceVersion");
+    table.set_at("rows", json!([{"cells": cells, "object": object}]));
+    table
 }
 
 pub struct Renderer {

@@ -33,9 +33,10 @@ pub enum RequestBody {
 }
 
 impl RequestBody {
-    pub async fn read(self) -> Result<Bytes, Status> {
+    /// Takes the whole body.
+    pub async fn read(&mut self) -> Result<Bytes, Status> {
         let too_large = || Status::too_large(format!("limit is {MAX_REQUEST_BYTES}"));
-        let incoming = match self {
+        let incoming = match mem::replace(self, Self::InMemory(Bytes::new())) {
             Self::InMemory(bytes) if bytes.len() > MAX_REQUEST_BYTES => return Err(too_large()),
             Self::InMemory(bytes) => return Ok(bytes),
             Self::Network(incoming) => Limited::new(incoming, MAX_REQUEST_BYTES),
@@ -45,6 +46,17 @@ impl RequestBody {
             Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
             Ok(Err(error)) => Err(Status::bad_request(format!("cannot read the request body: {error}"))),
             Err(_) => Err(Status::timeout("the request body did not arrive within a minute")),
+        }
+    }
+
+    /// Skips a body that was not needed. HTTP/1.1 would otherwise have to close the connection.
+    pub async fn discard(self) {
+        if let Self::Network(incoming) = self
+            && !http_body::Body::is_end_stream(&incoming)
+        {
+            let mut rest = Limited::new(incoming, MAX_REQUEST_BYTES);
+            let skip = async { while let Some(Ok(_)) = rest.frame().await {} };
+            tokio::time::timeout(REQUEST_BODY_DEADLINE, skip).await.ok();
         }
     }
 }

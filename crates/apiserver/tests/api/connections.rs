@@ -105,6 +105,20 @@ async fn only_our_authority_vouches_for_a_client() {
 }
 
 #[tokio::test]
+async fn a_refused_body_does_not_cost_the_connection() {
+    let server = Listening::start().await;
+    let (mut sender, connection) = http1::handshake(server.connect(Some(&AUTHORITY)).await).await.unwrap();
+    tokio::spawn(connection);
+    for _ in 0..2 {
+        sender.ready().await.unwrap();
+        let request = Request::post("/api/v1/unknown").body(Full::new(Bytes::from(vec![b' '; 1 << 20])));
+        let response = sender.send_request(request.unwrap()).await.unwrap();
+        assert_eq!(response.status(), 404);
+        response.into_body().collect().await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_stop_ends_watches_cleanly() {
     let server = Listening::start().await;
     let watch = server.get(Some(&AUTHORITY), &format!("{PODS}?watch=1")).await;

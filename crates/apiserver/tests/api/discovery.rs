@@ -45,6 +45,26 @@ async fn aggregated_discovery_has_subresources_and_an_etag() {
 }
 
 #[tokio::test]
+async fn openapi_v2_joins_all_groups() {
+    let api = Api::start().await;
+    let reply = api.get("/openapi/v2").await;
+    let document = reply.expect(200);
+    let text = String::from_utf8_lossy(&reply.bytes);
+    assert!(["#/components/", "\"allOf\"", "\"oneOf\"", "requestBody"].iter().all(|v3| !text.contains(v3)));
+    let spec = &document["definitions"]["io.k8s.api.apps.v1.Deployment"]["properties"]["spec"];
+    assert_eq!(spec["$ref"], "#/definitions/io.k8s.api.apps.v1.DeploymentSpec");
+    let create = &document["paths"]["/api/v1/namespaces"]["post"];
+    assert_eq!(
+        create.items_at("parameters").last().unwrap()["schema"]["$ref"],
+        "#/definitions/io.k8s.api.core.v1.Namespace"
+    );
+
+    let binary = api.get_as("/openapi/v2", "application/com.github.proto-openapi.spec.v2@v1.0+protobuf").await;
+    assert_eq!(binary.headers["content-type"], "application/com.github.proto-openapi.spec.v2.v1.0+protobuf");
+    assert!(binary.bytes.starts_with(b"\x0a\x032.0\x12"));
+}
+
+#[tokio::test]
 async fn openapi_version_and_health_answer() {
     let api = Api::start().await;
     let index = api.get("/openapi/v3").await.expect(200);

@@ -151,6 +151,8 @@ async fn spec_status_and_scale_each_have_their_own_path() {
     let mut scale = api.patch(&format!("{path}/scale"), MERGE, both(4)).await.expect(200);
     assert_eq!((scale.str_at("kind"), scale.str_at("status.selector")), ("Scale", "app=a"));
     assert_eq!(counts(api.get(&path).await.expect(200)), [4, 3, 3]);
+    let table = api.get_as(&format!("{path}/scale"), "application/json;as=Table;v=v1;g=meta.k8s.io").await;
+    assert_eq!(table.expect(200)["rows"][0]["cells"], json!(["a", 4, 3]));
 
     scale.set_at("spec.replicas", 0);
     api.send("PUT", &format!("{path}/scale"), &scale).await.expect(200);

@@ -7,7 +7,8 @@ mod write;
 use serde_json::{Map, Value};
 
 use crate::{Catalog, Error, Shape, Type, normalize};
-use wire::{Open, Wire, Writer};
+use wire::Wire;
+pub use wire::{Open, Writer};
 
 /// The content type of an object or a list.
 pub const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";

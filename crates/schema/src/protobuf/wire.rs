@@ -96,23 +96,26 @@ impl<'a> Reader<'a> {
 
 /// A message being written.
 #[derive(Default)]
-pub(super) struct Writer(pub Vec<u8>);
+pub struct Writer(pub Vec<u8>);
 
 /// Where the contents of an unfinished length-delimited field start.
 #[must_use]
-pub(super) struct Open(usize);
+pub struct Open(usize);
 
 impl Writer {
+    /// Writes an integer or a boolean.
     pub fn int(&mut self, number: u32, value: i64) {
         self.tag(number, VARINT);
         self.varint(value as u64);
     }
 
+    /// Writes a floating-point number.
     pub fn double(&mut self, number: u32, value: f64) {
         self.tag(number, FIXED64);
         self.0.extend_from_slice(&value.to_le_bytes());
     }
 
+    /// Writes a string, bytes or an encoded message.
     pub fn bytes(&mut self, number: u32, bytes: &[u8]) {
         self.tag(number, DELIMITED);
         self.varint(bytes.len() as u64);
@@ -126,6 +129,7 @@ impl Writer {
         Open(self.0.len())
     }
 
+    /// Ends the field that [`open`](Self::open) started.
     pub fn close(&mut self, Open(start): Open) {
         let end = self.0.len();
         if end - start < 0x80 {
