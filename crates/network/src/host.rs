@@ -1,6 +1,7 @@
 //! Keelson's footing in the host's network namespace: the claim on it, the cluster address, and two routes.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::net::Ipv4Addr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -19,6 +20,8 @@ use crate::{Config, firewall, leases, pod_link};
 /// The cluster address is labelled with this and a hash of the data directory. It is added first and removed
 /// last, and says whose the pod links, the routes and the table are.
 const LABEL_PREFIX: &str = "lo:keel";
+/// Holds the path from which the label was made, so that a directory that was moved still knows its own.
+const LABEL_SOURCE: &str = "label-source";
 const IP_FORWARD: &str = "/proc/sys/net/ipv4/ip_forward";
 const DEFAULT_MTU: u32 = 1500;
 
@@ -62,6 +65,24 @@ fn label(data_dir: &Path) -> String {
     format!("{LABEL_PREFIX}{hash:08x}")
 }
 
+/// The path that this directory's label is made from: where it was moved from while that label lasts, or its own.
+fn label_source(data_dir: &Path, addresses: &[Address]) -> PathBuf {
+    let recorded = fs::read(leases::directory(data_dir).join(LABEL_SOURCE)).unwrap_or_default();
+    let former = Path::new(OsStr::from_bytes(&recorded));
+    // A cluster that is at the former path now, such as the original of a copy, owns that label.
+    let moved = !leases::directory(former).exists() && addresses.iter().any(|address| address.label == label(former));
+    if moved { former } else { data_dir }.to_owned()
+}
+
+fn record_label_source(data_dir: &Path, source: &Path) -> Result<(), Error> {
+    let directory = leases::directory(data_dir);
+    let (file, draft) = (directory.join(LABEL_SOURCE), directory.join(LABEL_SOURCE).with_extension("new"));
+    fs::create_dir_all(&directory)
+        .and_then(|()| fs::write(&draft, source.as_os_str().as_bytes()))
+        .and_then(|()| fs::rename(&draft, &file))
+        .doing(&format!("write {}", file.display()))
+}
+
 /// The data directory that the installed table names.
 fn table_owner() -> Option<String> {
     nft::table_comment(&Socket::netfilter(0).ok()?, TABLE).ok()?.filter(|dir| !dir.is_empty())
@@ -78,8 +99,9 @@ pub fn uplink(node: &Routing) -> (Option<Ipv4Addr>, u32) {
 
 /// Readies the namespace for pods, and returns the addresses of those already attached, by uid.
 pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4Addr>, Error> {
-    let own = Address { link: LOOPBACK, network: config.cluster_address().into(), label: label(&config.data_dir) };
     let addresses = node.addresses().doing("list addresses")?;
+    let source = label_source(&config.data_dir, &addresses);
+    let own = Address { link: LOOPBACK, network: config.cluster_address().into(), label: label(&source) };
     let (earlier, others): (Vec<_>, Vec<_>) = addresses.into_iter().partition(|a| a.label.starts_with(LABEL_PREFIX));
     let links = node.links().doing("list links")?;
     let pods: Vec<_> = links.iter().filter_map(|link| Some((&link.alias, pod_link::address_of(link)?))).collect();
@@ -103,6 +125,7 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
     if earlier.iter().any(|address| (&address.label, address.network) != (&own.label, own.network)) {
         remove(node, &earlier)?;
     }
+    record_label_source(&config.data_dir, &source)?;
     node.set_up(LOOPBACK).and_then(|()| node.add_address(&own)).doing("add the cluster address to lo")?;
     add_routes(node, config, &own_routes).doing("add routes")?;
     if !fs::read(IP_FORWARD).is_ok_and(|value| value.starts_with(b"1")) {
@@ -155,7 +178,8 @@ pub fn reset(data_dir: &Path) -> Result<(), Error> {
     let resolved = resolve(data_dir);
     let node = Routing::open().doing("open a netlink socket")?;
     let mut addresses = node.addresses().doing("list addresses")?;
-    addresses.retain(|address| address.label == label(&resolved));
+    let own = label(&label_source(&resolved, &addresses));
+    addresses.retain(|address| address.label == own);
     // Either mark is enough, since another program may have flushed the addresses or the rules.
     if !addresses.is_empty() || table_owner().is_some_and(|dir| Path::new(&dir) == resolved) {
         let _claim = Claim::acquire()?;

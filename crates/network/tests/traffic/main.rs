@@ -211,6 +211,27 @@ fn a_good_guest_shares_the_host_and_leaves_nothing_behind() {
 }
 
 #[test]
+fn a_moved_directory_keeps_its_pods_and_a_copy_claims_none() {
+    let Some(_turn) = isolate() else { return };
+    let (_outside, dir, elsewhere) = (connect_outside(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (moved, copy) = (elsewhere.path().join("moved"), elsewhere.path().join("copy"));
+    let untouched = sh(EVERYTHING);
+    let (_a, address) = Run::start(&dir).pod("a");
+
+    sh(&format!("cp -a {:?} {copy:?}", dir.path()));
+    assert!(matches!(Network::start(Config::new(&copy)), Err(Error::OtherCluster { .. })));
+    reset(&copy).unwrap();
+
+    std::fs::rename(dir.path(), &moved).unwrap();
+    let adopted = Network::start(Config::new(&moved)).unwrap().addresses("a");
+    assert_eq!(adopted.map(|pod| pod.ipv4), Some(address));
+
+    std::fs::rename(&moved, &copy).unwrap();
+    reset(&copy).unwrap();
+    assert_eq!(sh(EVERYTHING), untouched);
+}
+
+#[test]
 fn thousands_of_services_load_in_one_transaction() {
     let Some(_turn) = isolate() else { return };
     let (dir, api) = (TempDir::new().unwrap(), Api::new());
