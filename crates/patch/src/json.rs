@@ -40,7 +40,7 @@ pub fn json_patch(object: &mut Value, patch: Value) -> Result<(), Status> {
         patcher.perform(&operation, value).map_err(|why| {
             let (op, path) = (&operation["op"], &operation["path"]);
             let lead = "the server rejected our request due to an error in our request";
-            Status::from_code(422, format!("{lead}: operation {at} ({op} at {path}): {why}"))
+            Status::from_code(422, format!("{lead}: operation {at} ({op} at {path}): {why}")).about("", "")
         })?;
     }
     Ok(())

@@ -45,6 +45,7 @@ async fn bad_requests_are_refused_and_change_nothing() {
         ("POST",  "",                        JSON,  &deep,                                             400, ""),
         ("POST",  "",                        JSON,  &huge,                                             413, "too large"),
         ("POST",  "",                 "text/plain", new,                                               415, "unknown format"),
+        ("POST",  "",                     PROTOBUF, "k8s\0",                                           400, "empty body"),
         ("POST",  "?dryRun=Some",            JSON,  new,                                               422, "dryRun"),
         ("POST",  "?fieldValidation=Strict", JSON,  r#"{"metadata":{"name":"b"},"x":1}"#,              400, "unknown field"),
         ("POST",  "/a",                      JSON,  new,                                               405, "method"),

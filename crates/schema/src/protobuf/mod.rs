@@ -130,6 +130,9 @@ fn open<'a>(bytes: &'a [u8], fallback: Option<(&str, &str)>) -> Result<Opened<'a
     let envelope = bytes.strip_prefix(MAGIC).ok_or_else(|| {
         Error::Protobuf("provided data does not appear to be a protobuf message, expected prefix [107 56 115 0]".into())
     })?;
+    if envelope.is_empty() {
+        return Err(Error::Protobuf("empty body".into()));
+    }
     let [type_meta, contents] = Wire::Delimited(envelope).fields()?;
     let [api_version, kind] = type_meta.map_or(Ok([None; 2]), Wire::fields)?;
     let (fallback_version, fallback_kind) = fallback.unwrap_or_default();

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::defaults::Defaults;
 use crate::groups::core::pod;
-use crate::{Column, Context, Field, Resource, Scalable, SelectableField, Strategy, Subresource};
+use crate::{Column, Context, Field, Resource, Scalable, Strategy, Subresource};
 
 pub const RESOURCE: Resource = Resource {
     short_names: &["rs"],
@@ -13,7 +13,6 @@ pub const RESOURCE: Resource = Resource {
     subresources: &[Subresource::SCALE, Subresource::STATUS],
     scale: Some(Scalable::WORKLOAD),
     generation_tracks: &["spec"],
-    selectable_fields: &[SelectableField::at(&["status.replicas"]).or("0")],
     columns: &[
         Column::NAME,
         Column::integer("Desired", "The number of pods wanted.", "spec.replicas"),
