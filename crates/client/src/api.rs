@@ -23,6 +23,7 @@ pub struct Api {
     path: String,
     subresource: Option<&'static str>,
     metadata_only: bool,
+    dry_run: bool,
 }
 
 impl Api {
@@ -33,7 +34,7 @@ impl Api {
             push_segment(&mut path, namespace);
         }
         push_segment(&mut path, &resource.plural);
-        Self { client, path, subresource: None, metadata_only: false }
+        Self { client, path, subresource: None, metadata_only: false, dry_run: false }
     }
 
     /// Directs `get`, `post`, `replace` and `patch` at a subresource, such as `status`.
@@ -46,6 +47,12 @@ impl Api {
     #[must_use]
     pub fn metadata_only(self) -> Self {
         Self { metadata_only: true, ..self }
+    }
+
+    /// Has the server check each write and store nothing.
+    #[must_use]
+    pub fn dry_run(self) -> Self {
+        Self { dry_run: true, ..self }
     }
 
     /// Reads an object.
@@ -82,12 +89,12 @@ impl Api {
 
     /// Deletes an object. The reply is the object or a `Status`, depending on the kind.
     pub fn delete(&self, name: &str, options: &DeleteOptions<'_>) -> Pending {
-        self.send_body(self.object_call(Method::DELETE, name, ""), JSON, serde_json::to_vec(&options.body()))
+        self.send_body(self.object_call(Method::DELETE, name, ""), JSON, self.delete_body(options))
     }
 
     /// Deletes every object that `which` selects.
     pub fn delete_collection(&self, which: &ListOptions, options: &DeleteOptions<'_>) -> Pending {
-        self.send_body(Ok(self.list_call(Method::DELETE, which)), JSON, serde_json::to_vec(&options.body()))
+        self.send_body(Ok(self.list_call(Method::DELETE, which)), JSON, self.delete_body(options))
     }
 
     /// Streams changes and bookmarks.
@@ -95,6 +102,15 @@ impl Api {
         let uri = with_query(format!("{}?watch=true&allowWatchBookmarks=true", self.path), '&', &options.query());
         let body = self.client.stream(Call { method: Method::GET, uri, accept: self.accept(), body: None }).await?;
         Ok(Watch::new(body))
+    }
+
+    /// A server reads a deletion's options from its body alone, so a dry run must be asked for there.
+    fn delete_body(&self, options: &DeleteOptions<'_>) -> serde_json::Result<Vec<u8>> {
+        let mut body = options.body();
+        if self.dry_run {
+            body["dryRun"] = ["All"].into();
+        }
+        serde_json::to_vec(&body)
     }
 
     fn accept(&self) -> &'static str {
@@ -123,8 +139,14 @@ impl Api {
     }
 
     fn send(&self, call: Result<Call>) -> Pending {
-        let client = self.client.clone();
-        Box::pin(async move { client.call(call?).await })
+        let (client, dry_run) = (self.client.clone(), self.dry_run);
+        Box::pin(async move {
+            let mut call = call?;
+            if dry_run && call.method != Method::GET {
+                call.uri.push_str(if call.uri.contains('?') { "&dryRun=All" } else { "?dryRun=All" });
+            }
+            client.call(call).await
+        })
     }
 }
 

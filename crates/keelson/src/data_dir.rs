@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 /// Marks a directory as ours. `reset` removes nothing from a directory without it.
 const MARKER: &str = "keelson-format";
@@ -93,6 +93,17 @@ impl DataDir {
                 marker.display()
             ),
         }
+    }
+
+    /// Starting empty would end every pod that is still running, so a database that has gone is damage.
+    pub fn check_state_is_present(&self) -> Result<()> {
+        let database = self.0.join("state.db");
+        ensure!(
+            database.exists() || !self.admin_kubeconfig().exists(),
+            "{} is missing; restore it from a backup, or start anew after `keelson reset --yes`",
+            database.display()
+        );
+        Ok(())
     }
 
     /// Removes what is ours, and the directory too if that empties it.

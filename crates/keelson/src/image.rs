@@ -1,6 +1,6 @@
 //! `keelson image`: the node's image store.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use keelson_runtime::{Image, ImageStore};
 
 use crate::cli::ImageAction;
@@ -15,7 +15,7 @@ pub fn run(data_dir: &DataDir, action: ImageAction) -> Result<()> {
     match action {
         ImageAction::Import { files } => {
             for file in files {
-                for image in store.import(&file).with_context(|| format!("cannot import {}", file.display()))? {
+                for image in store.import(&file)? {
                     say!("Imported {}", names(&image).join(", "));
                 }
             }

@@ -85,8 +85,11 @@ fn pod_trouble(status: &Value) -> Option<String> {
         return None;
     }
     let containers = status.items_at("initContainerStatuses").iter().chain(status.items_at("containerStatuses"));
-    let waiting = containers.map(|container| &container["state"]["waiting"]);
-    let mut causes = [status, condition(status, "PodScheduled")].into_iter().chain(waiting).chain([ready]);
+    let stopped = containers.map(|container| match &container["state"] {
+        state if state.int_at("terminated.exitCode") != 0 => &state["terminated"],
+        state => &state["waiting"],
+    });
+    let mut causes = [status, condition(status, "PodScheduled")].into_iter().chain(stopped).chain([ready]);
     Some(causes.find_map(explanation).unwrap_or_else(|| status.str_at("phase").to_owned()))
 }
 
@@ -110,9 +113,11 @@ mod tests {
         let unready = json!({"type": "Ready", "status": "False", "reason": "ContainersNotReady"});
         let unplaced = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "full"});
         let waiting = json!([{"state": {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}}]);
+        let killed = json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}});
         let cases = [
             (json!({"phase": "Succeeded"}), None),
             (json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}), None),
+            (json!({"containerStatuses": [{"state": killed}]}), Some("OOMKilled")),
             (json!({"phase": "Pending"}), Some("Pending")),
             (json!({"conditions": [unplaced]}), Some("Unschedulable: full")),
             (json!({"conditions": [unready]}), Some("ContainersNotReady")),

@@ -4,12 +4,13 @@ mod changes;
 mod read;
 
 use std::collections::HashSet;
+use std::convert::identity;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use keelson_client::{Client, Patch};
+use keelson_client::{Api, Client, Patch};
 use keelson_primitives::JsonExt;
 use serde_json::Value;
 use tokio::net::TcpStream;
@@ -44,6 +45,9 @@ impl Manifests {
     pub async fn keep_applied(mut self, client: Client, node_address: Option<IpAddr>) -> Result<()> {
         let mut applier =
             Applier { client, node_address, settled: Vec::new(), urls: HashSet::new(), announcers: JoinSet::new() };
+        if self.wanted.is_empty() {
+            say!("The paths given to --apply hold no objects yet.");
+        }
         let mut faults = applier.apply(&self.wanted).await;
         if let Some(index) = faults.iter().position(|fault| !fault.may_pass) {
             return Err(faults.swap_remove(index).error);
@@ -89,12 +93,16 @@ struct Applier {
 impl Applier {
     async fn apply(&mut self, wanted: &[Manifest]) -> Vec<Fault> {
         self.settled.retain(|manifest| wanted.contains(manifest));
-        let (before, mut faults) = (self.settled.len(), Vec::new());
-        for manifest in wanted {
-            if self.settled.contains(manifest) {
-                continue;
+        let pending: Vec<_> = wanted.iter().filter(|manifest| !self.settled.contains(manifest)).collect();
+        // A rehearsal, so that one invalid object does not leave an edit half applied.
+        for manifest in &pending {
+            if let Err(fault @ Fault { may_pass: false, .. }) = self.apply_one(manifest, Api::dry_run).await {
+                return vec![fault];
             }
-            match self.apply_one(manifest).await {
+        }
+        let (before, mut faults) = (self.settled.len(), Vec::new());
+        for manifest in pending {
+            match self.apply_one(manifest, identity).await {
                 Ok(stored) => {
                     self.announce_urls(manifest, &stored);
                     self.settled.push(manifest.clone());
@@ -110,7 +118,7 @@ impl Applier {
         faults
     }
 
-    async fn apply_one(&self, manifest: &Manifest) -> Result<Value, Fault> {
+    async fn apply_one(&self, manifest: &Manifest, mode: fn(Api) -> Api) -> Result<Value, Fault> {
         let invalid =
             |cause: anyhow::Error| Fault { error: cause.context(format!("mend the {manifest}")), may_pass: false };
         let refused = |cause: keelson_client::Error| match (&cause, cause.code()) {
@@ -128,7 +136,7 @@ impl Applier {
                 manifest.api_version()
             )));
         };
-        let api = self.client.api(&served.resource, manifest.namespace());
+        let api = mode(self.client.api(&served.resource, manifest.namespace()));
         let reply =
             api.patch(manifest.name(), Patch::Apply { manager: "keelson", force: true }, &manifest.object).await;
         reply.and_then(|reply| reply.json()).map_err(refused)

@@ -35,6 +35,7 @@ pub struct LocalApi {
 impl LocalApi {
     pub fn open(data_dir: &DataDir, plan: &Plan) -> Result<Self> {
         let listener = listen(plan.options.listen)?;
+        data_dir.check_state_is_present()?;
         Ok(Self { listener, store: Store::open(data_dir.path())?, pki: ClusterPki::open(&data_dir.pki())? })
     }
 

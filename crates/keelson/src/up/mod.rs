@@ -5,6 +5,7 @@ mod node;
 mod plan;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -67,7 +68,8 @@ async fn serve(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
     };
     tasks.stop().await;
     if let (Ok(()), Some(data_dir)) = (&outcome, data_dir.filter(|_| plan.runs(Component::Node))) {
-        say!("Stopped. Pods keep running; `keelson reset --data-dir {data_dir} --yes` removes them and the cluster.");
+        let folder = shell_word(data_dir.path());
+        say!("Stopped. Pods keep running; `keelson reset --data-dir {folder} --yes` removes them and the cluster.");
     }
     outcome
 }
@@ -124,13 +126,14 @@ fn announce(data_dir: Option<&DataDir>, plan: &Plan, server: &Server, node: Opti
     }
     if let Some(data_dir) = data_dir {
         say!("  Data        {data_dir}");
-        say!("export KUBECONFIG={}", shell_word(&data_dir.admin_kubeconfig().to_string_lossy()));
+        say!("export KUBECONFIG={}", shell_word(&data_dir.admin_kubeconfig()));
     }
 }
 
-fn shell_word(text: &str) -> String {
+fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
     let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-+@:,".contains(c));
-    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 fn start_logging(level: Level) {

@@ -41,7 +41,7 @@ fn edits_are_applied_and_a_bad_one_changes_nothing() {
 
 #[test]
 fn a_bad_manifest_stops_the_start_with_one_message() {
-    let cluster = cluster();
+    let mut cluster = cluster();
     let file = cluster.folder().join("bad.yaml");
     let up =
         || cluster.run(&["up", "--components", "api", "--listen", "127.0.0.1:0", "--apply", file.to_str().unwrap()]);
@@ -49,12 +49,14 @@ fn a_bad_manifest_stops_the_start_with_one_message() {
     let cases = [
         ("{colour: red}", "{colour: red", "line"),
         ("ConfigMap", "ConfigMop", "no kind ConfigMop"),
-        ("data:", "dada:", "dada"),
+        ("\ndata:", "\ndada:", "dada"),
         ("red", "5", "colour"),
         ("settings", "Not_Valid", "metadata.name: Invalid value"),
     ];
     for (from, to, complaint) in cases {
-        fs::write(&file, SETTINGS.replace(from, to)).unwrap();
+        fs::write(&file, format!("{}---\n{}", SETTINGS.replace("settings", "good"), SETTINGS.replace(from, to)))
+            .unwrap();
         up().refused(&["bad.yaml", complaint]);
     }
+    assert_eq!(cluster.up(&API_ONLY).find(&format!("{CONFIG_MAPS}/good")), None, "nothing is half applied");
 }
