@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::state::{Health, Instance, Operation, PodState, Sandbox, Slot, back_off};
+use super::state::{Health, Instance, Operation, PodState, Sandbox, Setback, Slot, back_off};
 use crate::pod::spec::{Container, RestartPolicy};
 use crate::pod::status::{Phase, Waiting};
 use crate::pod::{Pod, Role};
@@ -87,7 +87,7 @@ impl<'a> Member<'a> {
             RestartPolicy::Never => false,
         };
         let by_rule = ruled.any(|codes| codes.values.contains(&exit.exit_code) == (codes.operator == "In"));
-        self.state.kill_at.is_none() && (by_policy || by_rule)
+        self.state.kill_at.is_none() && (by_policy || by_rule || instance.superseded)
     }
 
     /// Its exit code, if it has exited for good.
@@ -114,7 +114,12 @@ impl<'a> Member<'a> {
         let (Some(instance), Some(exit)) = (&self.slot.current, self.slot.exit()) else { return 0 };
         let ran = instance.started_at.zip(exit.finished_at).map(|(start, end)| end.duration_since(start));
         let fresh_start = ran.is_some_and(|ran| ran > STABLE_RUN) || instance.memo.image != self.spec.image;
-        if fresh_start { 0 } else { instance.memo.crashes }
+        if fresh_start || instance.superseded { 0 } else { instance.memo.crashes }
+    }
+
+    /// Why it last failed to start, unless that was with another image.
+    pub fn setback(&self) -> Option<&'a Setback> {
+        self.slot.setback.as_ref().filter(|setback| setback.image == self.spec.image)
     }
 
     /// When its crash back-off ends, if it has one.
@@ -246,8 +251,7 @@ fn start_if_due(member: &Member, passed: bool, now: Timestamp, plan: &mut Plan) 
     if !wanted || !member.spec.unsupported.is_empty() {
         return;
     }
-    let setback = member.slot.setback.as_ref().filter(|setback| setback.image == member.spec.image);
-    let not_before = setback.map(|setback| setback.retry_at).max(member.backs_off_until());
+    let not_before = member.setback().map(|setback| setback.retry_at).max(member.backs_off_until());
     if plan.reached(not_before.unwrap_or(now), now) {
         let crashes = if member.restarts() { member.crashes() + 1 } else { 0 };
         plan.actions.push(Action::Start { index: member.index, crashes });

@@ -74,6 +74,7 @@ pub fn instance(runtime: &str, status: ContainerStatus) -> Instance {
         user,
         memo,
         health: Health::Hooked,
+        superseded: false,
     }
 }
 

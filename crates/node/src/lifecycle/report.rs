@@ -40,9 +40,14 @@ pub fn status(pod: &Pod, state: &PodState, known: &PodStatus, node_address: IpAd
         ..PodStatus::default()
     };
     (status.reason, status.message) = state.failure.clone().or(refusal).map(|why| (why.reason, why.message)).unzip();
+    if state.rejected {
+        // With no word on containers, clients show the reason as the pod's state.
+        return PodStatus { phase: Phase::Failed, ..status };
+    }
+    let cut_short = ended.is_some() && (pod.is_deleted() || state.failure.is_some());
     let (mut unready, mut all_have_run) = (Vec::new(), true);
     for member in members(pod, state) {
-        let container = container_status(pod, &member, ended.is_some(), now);
+        let container = container_status(pod, &member, cut_short, now);
         if matches!(member.role, Role::Main | Role::Sidecar) && !container.ready {
             unready.push(&*member.spec.name);
         }
@@ -109,7 +114,7 @@ fn closed_gates(pod: &Pod, known: &PodStatus) -> Option<Waiting> {
     (!closed.is_empty()).then(|| Waiting::new("ReadinessGatesNotReady", closed.join(", ")))
 }
 
-fn container_status(pod: &Pod, member: &Member, ended: bool, now: Timestamp) -> ContainerStatus {
+fn container_status(pod: &Pod, member: &Member, cut_short: bool, now: Timestamp) -> ContainerStatus {
     let (spec, slot) = (member.spec, member.slot);
     let mut status = ContainerStatus { name: spec.name.clone(), image: spec.image.clone(), ..Default::default() };
     status.last_state.terminated = slot.previous.clone();
@@ -117,7 +122,7 @@ fn container_status(pod: &Pod, member: &Member, ended: bool, now: Timestamp) -> 
     let waiting = |waiting| State { waiting: Some(waiting), ..State::default() };
     let first_wait = if pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
     let Some(instance) = &slot.current else {
-        if ended && pod.is_deleted() && member.role != Role::Ephemeral {
+        if cut_short && member.role != Role::Ephemeral {
             status.state.terminated = Some(vanished());
         } else {
             status.state = waiting(obstacle(pod, member, now).unwrap_or_else(|| Waiting::new(first_wait, "")));
@@ -174,7 +179,7 @@ fn obstacle(pod: &Pod, member: &Member, now: Timestamp) -> Option<Waiting> {
     if let Some(fields) = [&pod.unsupported, &member.spec.unsupported].into_iter().find(|fields| !fields.is_empty()) {
         return Some(Waiting::new("CreateContainerConfigError", unsupported::explain(fields)));
     }
-    if let Some(setback) = &member.slot.setback {
+    if let Some(setback) = member.setback() {
         let Waiting { reason, message } = &setback.waiting;
         if reason == "ErrImagePull" && after(setback.at, PULL_ERROR_SHOWN) <= now {
             let message = format!("Back-off pulling image {:?}: ErrImagePull: {message}", setback.image);

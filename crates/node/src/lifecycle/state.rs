@@ -31,6 +31,8 @@ pub struct PodState {
     pub kill_at: Option<Timestamp>,
     /// Why the node itself failed the pod.
     pub failure: Option<Waiting>,
+    /// It failed by not being admitted.
+    pub rejected: bool,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -95,6 +97,8 @@ pub struct Instance {
     pub user: Value,
     pub memo: Memo,
     pub health: Health,
+    /// It was stopped because its image changed, which is no crash and needs a restart under any policy.
+    pub superseded: bool,
 }
 
 impl Instance {

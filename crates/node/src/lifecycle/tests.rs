@@ -131,6 +131,7 @@ fn containers_start_in_order_and_restart_by_policy() {
         ("a long run ends a crash loop",     "Always",    "main",              vec![long_run],                             "restart 0 #1"),
         ("so does a new image",              "Always",    "main",              vec![new_image(looping(3))],                "restart 0 #1"),
         ("a new image stops the old one",    "Always",    "main",              vec![new_image(ready())],                   "stop 0 by 30"),
+        ("which restarts under any policy",  "Never",     "main",              vec![with(looping(3), |run| run.superseded = true)], "restart 0 #1"),
         ("only failures restart",            "OnFailure", "main main",         vec![exited(0), exited(1)],                 "restart 1 #1"),
         ("a rule beats the policy",          "Never",     "ruled ruled",       vec![exited(42), exited(1)],                "restart 0 #1"),
         ("an unhealthy one is stopped",      "Always",    "main",              vec![running(unhealthy())],                 "stop 0 by 3"),
@@ -182,6 +183,14 @@ fn an_unsupported_pod_waits_and_says_why() {
     let status = status(&pod, &state);
     let waiting = status.container_statuses[0].state.waiting.as_ref().unwrap();
     assert_eq!((status.phase, &*waiting.message), (Phase::Pending, "this node does not support spec.hostUsers"));
+}
+
+#[test]
+fn a_rejected_pod_shows_only_why() {
+    let state = PodState { rejected: true, failure: Some(Waiting::new("OutOfcpu", "")), ..state(vec![new()]) };
+    let status = status(&pod("Always", "main"), &state);
+    assert_eq!((status.phase, status.reason.as_deref()), (Phase::Failed, Some("OutOfcpu")));
+    assert!(status.container_statuses.is_empty());
 }
 
 #[test]

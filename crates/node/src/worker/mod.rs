@@ -113,6 +113,7 @@ pub fn start(
         start_time: pod.status.start_time.unwrap_or(now),
         addresses: pod.status.pod_ips.iter().map(|address| address.ip).collect(),
         slots: slots.collect(),
+        rejected: rejection.is_some(),
         failure: rejection,
         ..PodState::default()
     };

@@ -74,6 +74,9 @@ impl Worker {
     fn stop(&mut self, index: usize, kill_at: Timestamp, why: String) {
         let Some(target) = self.target(index) else { return };
         let first = self.state.slots[index].operation.replace(Operation::Stopping { kill_at }).is_none();
+        if let Some(instance) = &mut self.state.slots[index].current {
+            instance.superseded = instance.memo.image != self.pod.container(index).image;
+        }
         if first {
             self.context.recorder.normal(self.pod.container_reference(index), "Killing", why);
         }
