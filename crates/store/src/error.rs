@@ -11,7 +11,7 @@ pub enum OpenError {
     /// The database does not hold what was written to it.
     #[error(
         "{file} is damaged ({fault}) and was left untouched; restore it from a backup, \
-         or move {file}* elsewhere to start an empty cluster"
+         or start anew after `keelson reset --yes`"
     )]
     Damaged { file: PathBuf, fault: String },
 
