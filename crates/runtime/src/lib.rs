@@ -10,7 +10,7 @@ mod shim;
 mod spec;
 
 pub use api::*;
-pub use builtin::{Builtin, check, reset};
+pub use builtin::{Builtin, check, end_pods, reset};
 pub use error::{Error, Result};
 pub use image::{BUILTIN_IMAGE, ImageStore, Reference};
 pub use shim::reexec;

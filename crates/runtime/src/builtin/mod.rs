@@ -239,14 +239,21 @@ impl Runtime for Builtin {
 ///
 /// No node may be running on the directory. It works from any mount namespace. Blocks.
 pub fn reset(data_dir: &Path) -> Result<()> {
+    end_pods(data_dir)?;
+    files::remove_tree(&data_dir.join(DIRECTORY))?;
+    files::remove_tree(&data_dir.join(image::DIRECTORY))
+}
+
+/// The part of [`reset`] that deletes no file, and so is harmless on a directory that never held a cluster.
+pub fn end_pods(data_dir: &Path) -> Result<()> {
     let dir = data_dir.join(DIRECTORY);
     let sandboxes = files::subdirectories(&dir.join(SANDBOXES));
     // The shims go with the root. Each pod's cgroup leads to it too, in case its own record is damaged.
     let records =
         sandboxes.iter().filter_map(|dir| files::read_json::<SandboxRecord>(&dir.join(SandboxRecord::FILE)).ok()?);
     let roots = cgroup::recorded_root(&dir).into_iter().chain(records.map(|record| record.cgroup.parent()));
+    let roots = roots.chain(cgroup::likely_roots(&dir));
     roots.filter(|root| cgroup::is_root_of(root, &dir)).try_for_each(|root| cgroup::remove_root(&root))?;
-    sandboxes.iter().try_for_each(|sandbox| sandbox::delete_dir(sandbox))?;
-    files::remove_tree(&dir)?;
-    files::remove_tree(&data_dir.join(image::DIRECTORY))
+    sandboxes.iter().for_each(|sandbox| sandbox::unmount_shm(sandbox));
+    Ok(())
 }

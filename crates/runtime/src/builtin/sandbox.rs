@@ -130,8 +130,9 @@ impl Sandbox {
     async fn watch(self: Arc<Self>, state: Arc<State>, shim: Connection) {
         loop {
             let reply = tokio::select! {
-                reply = shim.reply() => reply,
+                biased;
                 () = state.closed.cancelled() => return,
+                reply = shim.reply() => reply,
             };
             match reply {
                 Ok((Reply::Progress { container, progress }, _)) => {
@@ -216,12 +217,12 @@ impl Sandbox {
 }
 
 /// The mount may be gone, or lie in another namespace, where removing its directory ends it.
-fn unmount_shm(sandbox_dir: &Path) {
+pub fn unmount_shm(sandbox_dir: &Path) {
     let _ = rustix::mount::unmount(sandbox_dir.join(SHM_DIR), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
 }
 
 /// Deletes a sandbox's directory, with its containers' writable layers.
-pub fn delete_dir(sandbox_dir: &Path) -> Result<()> {
+fn delete_dir(sandbox_dir: &Path) -> Result<()> {
     unmount_shm(sandbox_dir);
     files::remove_tree(sandbox_dir)
 }

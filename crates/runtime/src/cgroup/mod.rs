@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
-pub use root::{check_controllers, establish_root, is_root_of, recorded_root, remove_root};
+pub use root::{check_controllers, establish_root, is_root_of, likely_roots, recorded_root, remove_root};
 
 use crate::api::Resources;
 use crate::error::{Context, Result, fail};

@@ -29,6 +29,15 @@ pub fn recorded_root(state_dir: &Path) -> Option<Cgroup> {
     files::read_json(&state_dir.join(RECORD)).ok()?.filter(|root| is_root_of(root, state_dir))
 }
 
+/// Where the root would be made now, for when its record has been deleted.
+pub fn likely_roots(state_dir: &Path) -> Vec<Cgroup> {
+    let (Ok(name), Ok(own)) = (root_name(state_dir), cgroup_of("self")) else { return Vec::new() };
+    let scope = Directory { path: format!("{UNIFIED_ROOT}/system.slice/{name}.scope").into(), controllers: Vec::new() };
+    let mut roots = vec![own.child(&name), Cgroup(vec![scope])];
+    roots.retain(|root| root.0.iter().any(|dir| dir.path.exists()));
+    roots
+}
+
 /// Whether a root was made for this directory, and not for one that it is a copy of.
 pub fn is_root_of(root: &Cgroup, state_dir: &Path) -> bool {
     let is_named =

@@ -129,6 +129,11 @@ impl Layer {
             EntryType::Link => {
                 let target = confine(&target)?;
                 let original = self.place(&target)?;
+                if original.kind()?.is_none() {
+                    return Err(io::Error::other(format!(
+                        "it is a hard link to {target:?}, which is not in this layer"
+                    )));
+                }
                 return Ok(rustix::fs::linkat(&original.dir, original.name, dir, name, AtFlags::empty())?);
             }
             other => return Err(io::Error::other(format!("entries of type {other:?} are not supported"))),
@@ -268,4 +273,61 @@ pub fn confine(path: &Path) -> io::Result<PathBuf> {
         }
     }
     Ok(confined)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::image::lookup;
+
+    /// Unpacks entries of the current user's, each a type, a path, and contents or a link's target.
+    fn unpacked(entries: &[(EntryType, &str, &str)]) -> Result<tempfile::TempDir> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for &(kind, path, text) in entries {
+            let (mut header, contents) = (tar::Header::new_ustar(), if kind.is_file() { text } else { "" });
+            header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+            header.set_link_name_literal(&text[contents.len()..]).unwrap();
+            header.set_entry_type(kind);
+            header.set_mode(0o755);
+            header.set_uid(rustix::process::geteuid().as_raw().into());
+            header.set_gid(rustix::process::getegid().as_raw().into());
+            header.set_size(contents.len() as u64);
+            header.set_cksum();
+            builder.append(&header, contents.as_bytes()).unwrap();
+        }
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("root")).unwrap();
+        unpack(&mut &builder.into_inner().unwrap()[..], &dir.path().join("root")).map(|()| dir)
+    }
+
+    #[test]
+    fn links_never_lead_outside_the_root() {
+        use EntryType::{Regular, Symlink};
+        let dir = unpacked(&[
+            (Symlink, "up", ".."),
+            (Regular, "up/through", "1"),
+            (Symlink, "replaced", "../beside"),
+            (Regular, "replaced", "2"),
+            (Regular, "/absolute/./a/../file", "3"),
+            (Symlink, "loop", "loop"),
+        ])
+        .unwrap();
+        assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
+        let read = |path: &str| lookup::read(&[dir.path().join("root")], path.as_ref());
+        let contents = ["/through", "/replaced", "/up/up/absolute/file", "/loop"].map(read);
+        assert_eq!(contents, [Some("1".into()), Some("2".into()), Some("3".into()), None]);
+    }
+
+    #[test]
+    fn impossible_entries_are_refused() {
+        for (entry, phrase) in [
+            ((EntryType::Regular, "a/../../b", ""), "leaves the root"),
+            ((EntryType::Symlink, "./", "elsewhere"), "must be a directory"),
+            ((EntryType::Link, "a", "absent"), "not in this layer"),
+            ((EntryType::Char, "etc/null", ""), "device"),
+        ] {
+            let message = unpacked(&[entry]).unwrap_err().to_string();
+            assert!(message.contains(phrase), "{message}");
+        }
+    }
 }

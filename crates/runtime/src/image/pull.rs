@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, stream};
 use oci_client::client::{Client, ClientConfig, ClientProtocol};
+use oci_client::errors::{OciDistributionError as RegistryError, OciErrorCode};
 use oci_client::{RegistryOperation, manifest as media, secrets};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -102,14 +103,15 @@ impl Registry {
             Some(RegistryAuth::Token(token)) => secrets::RegistryAuth::Bearer(token),
         };
         // Most registries on this machine have no certificate; no other may go without.
-        let secure = Self::open(name, auth.clone(), ClientProtocol::Https).await;
-        match secure {
-            Err(secure) if name.is_loopback() => match Self::open(name, auth, ClientProtocol::Http).await {
-                Err(plain) if plain != secure => fail!("{plain} (and over TLS: {secure})"),
-                plain => plain,
-            },
-            secure => secure,
+        let secure = Self::open(name, auth.clone(), ClientProtocol::Https).await?;
+        match secure.sign_in().await {
+            Err(RegistryError::RequestError(error)) if name.is_loopback() && !rejects_certificate(&error) => {
+                let plain = Self::open(name, auth, ClientProtocol::Http).await?;
+                plain.sign_in().await.map(|()| plain)
+            }
+            result => result.map(|()| secure),
         }
+        .map_err(explain)
     }
 
     async fn open(name: &Reference, auth: secrets::RegistryAuth, protocol: ClientProtocol) -> Result<Self> {
@@ -130,16 +132,18 @@ impl Registry {
             Client::try_from(config).context("cannot set up an HTTP client")
         };
         // Building a client reads the machine's root certificates.
-        let registry = Self { client: blocking(build).await?, auth, name: name.clone() };
-        let target = registry.target(&name.version);
-        // Signing in shows whether the registry speaks this protocol, but with a token it makes no request.
-        let reached = match registry.auth {
-            secrets::RegistryAuth::Bearer(_) if loopback => {
-                registry.client.fetch_manifest_digest(&target, &registry.auth).await.map(drop)
+        Ok(Self { client: blocking(build).await?, auth, name: name.clone() })
+    }
+
+    /// Also shows whether the registry speaks this protocol; a token alone would take no request.
+    async fn sign_in(&self) -> Result<(), RegistryError> {
+        let target = self.target(&self.name.version);
+        match self.auth {
+            secrets::RegistryAuth::Bearer(_) if self.name.is_loopback() => {
+                self.client.fetch_manifest_digest(&target, &self.auth).await.map(drop)
             }
-            _ => registry.client.auth(&target, &registry.auth, RegistryOperation::Pull).await.map(drop),
-        };
-        reached.map(|()| registry).context("cannot sign in to the registry")
+            _ => self.client.auth(&target, &self.auth, RegistryOperation::Pull).await.map(drop),
+        }
     }
 
     fn target(&self, version: &Version) -> oci_client::Reference {
@@ -152,7 +156,7 @@ impl Registry {
 
     async fn manifest(&self, version: &Version) -> Result<(Digest, Manifest)> {
         let fetched = self.client.pull_manifest_raw(&self.target(version), &self.auth, MANIFEST_TYPES).await;
-        let (bytes, _) = fetched.context("cannot fetch the manifest")?;
+        let (bytes, _) = fetched.map_err(explain)?;
         let digest = Digest::of(&bytes);
         if let Version::Digest(wanted) = version {
             wanted.verify(&digest)?;
@@ -163,7 +167,7 @@ impl Registry {
     /// A blocking reader, which stops at the size that the manifest gave.
     async fn blob(&self, blob: &Descriptor) -> Result<impl Read + Send + use<>> {
         let response = self.client.pull_blob_stream(&self.target(&self.name.version), blob.digest.as_str()).await;
-        let response = response.context(format_args!("cannot fetch {}", blob.digest))?;
+        let response = response.map_err(explain).context(format_args!("cannot fetch {}", blob.digest))?;
         Ok(Download { body: StreamReader::new(response).take(blob.size), runtime: Handle::current() })
     }
 
@@ -182,6 +186,32 @@ impl Registry {
         let mut source = self.blob(&blob).await?;
         blocking(move || addition.unpack_layer(&mut source, Some(&blob.digest), &layer)).await
     }
+}
+
+/// The client wraps a cause in several errors that add nothing.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+/// A registry that has a certificate, though a bad one, does not speak plain HTTP.
+fn rejects_certificate(error: &dyn std::error::Error) -> bool {
+    root_cause(error).contains("certificate")
+}
+
+fn explain(error: RegistryError) -> Error {
+    Error::Failed(match error {
+        RegistryError::RequestError(error) => format!("cannot reach the registry: {}", root_cause(&error)),
+        RegistryError::UnauthorizedError { .. } | RegistryError::AuthenticationFailure(_) => {
+            "pull access denied; the repository may not exist, or may need other credentials".into()
+        }
+        RegistryError::RegistryError { envelope, .. } => {
+            let missing = [OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown, OciErrorCode::BlobUnknown];
+            let is_missing = envelope.errors.iter().any(|error| missing.contains(&error.code));
+            let messages: Vec<_> = envelope.errors.into_iter().map(|error| error.message).collect();
+            format!("{}: {}", if is_missing { "not found" } else { "the registry refused" }, messages.join("; "))
+        }
+        other => other.to_string(),
+    })
 }
 
 /// Lets a blocking thread read a response.

@@ -37,7 +37,6 @@ pub fn run(sandbox_dir: &Path, watcher: OwnedFd) -> bool {
 }
 
 struct Shim {
-    dir: PathBuf,
     listener: OwnedFd,
     signals: OwnedFd,
     /// Connections whose request has not arrived.
@@ -92,10 +91,11 @@ impl Shim {
         let Some(record) = files::read_json::<SandboxRecord>(&dir.join(SandboxRecord::FILE))? else {
             fail!("the sandbox has been removed");
         };
+        std::env::set_current_dir(dir).context("cannot enter the sandbox's directory")?;
         namespaces::enter(&record.config, dir)?;
         let listener = protocol::listen(dir).context("cannot listen for requests")?;
         let (callers, watchers, containers, execs) = Default::default();
-        Ok(Self { dir: dir.to_owned(), listener, signals, callers, watchers, containers, execs, ending: false })
+        Ok(Self { listener, signals, callers, watchers, containers, execs, ending: false })
     }
 
     /// Every descriptor is read without blocking, and a pod has few, so each round tries them all.
@@ -181,17 +181,13 @@ impl Shim {
         self.containers.iter().find(|container| container.id == id)
     }
 
-    fn spec(&self, id: &str) -> Result<Spec> {
-        files::read_json(&self.dir.join(id).join(SPEC_FILE))?.ok_or(crate::Error::NotFound(format!("container {id}")))
-    }
-
     /// A repeated request joins the first, since the Keelson that made that one may have died.
     fn start(&mut self, id: String, caller: OwnedFd) {
         let running = self.containers.iter_mut().find(|container| container.id == id);
         let progress = match running {
             Some(Container { started_at: None, starters, .. }) => return starters.push(caller),
             Some(container) => Progress { started_at: container.started_at, exit: None },
-            None => Progress::load(&self.dir.join(&id)),
+            None => Progress::load(&container_dir(&id)),
         };
         if progress.started_at.is_some() || progress.exit.is_some() {
             tell(&caller, &Reply::Progress { container: id, progress }, None);
@@ -204,12 +200,12 @@ impl Shim {
     }
 
     fn launch(&self, id: &str) -> Result<Container> {
-        let spec = self.spec(id)?;
+        let spec = read_spec(id)?;
         let log = log::open(&spec.log_path)?;
         let pipe = |wanted: bool| (wanted && !spec.tty).then(super::container_pipe).transpose().map(Option::unzip);
         let ((input, stdin), (stdout, output), (stderr, error)) = (pipe(spec.stdin)?, pipe(true)?, pipe(true)?);
         let streams = [&input, &output, &error].map(|stream| stream.as_ref().map(AsFd::as_fd));
-        let child = Child::new(launch::start(&self.dir.join(id), &spec, streams)?);
+        let child = Child::new(launch::start(&container_dir(id), &spec, streams)?);
         let outputs = [(stdout, "stdout"), (stderr, "stderr")].into_iter();
         Ok(Container {
             id: id.to_owned(),
@@ -229,7 +225,7 @@ impl Shim {
             fail!("container is not running");
         };
         let streams = [0, 1, 2].map(|number| streams.get(number).map(AsFd::as_fd));
-        launch::exec(&self.spec(id)?, container.child.pid, command, tty, streams).map(Child::new)
+        launch::exec(&read_spec(id)?, container.child.pid, command, tty, streams).map(Child::new)
     }
 
     fn follow_launches(&mut self) {
@@ -282,7 +278,7 @@ impl Shim {
     /// The disk comes first, so that a Keelson that misses the message finds the file.
     fn publish(&mut self, id: &str, progress: Progress, callers: Vec<OwnedFd>) {
         // With the disk full, whoever is watching now still hears.
-        let _ = progress.save(&self.dir.join(id));
+        let _ = progress.save(&container_dir(id));
         let reply = Reply::Progress { container: id.to_owned(), progress };
         self.watchers.retain(|watcher| tell(watcher, &reply, None));
         for caller in callers {
@@ -337,6 +333,15 @@ impl Container {
         let exit = Exit { code, reason: reason.into(), message: String::new(), finished_at: Timestamp::now() };
         Progress { started_at: self.started_at, exit: Some(exit) }
     }
+}
+
+/// The sandbox's directory is the working directory, so it is found even after the data directory has moved.
+fn container_dir(id: &str) -> PathBuf {
+    std::env::current_dir().unwrap_or_default().join(id)
+}
+
+fn read_spec(id: &str) -> Result<Spec> {
+    files::read_json(&container_dir(id).join(SPEC_FILE))?.ok_or(crate::Error::NotFound(format!("container {id}")))
 }
 
 fn start_error(message: String) -> Progress {

@@ -21,6 +21,11 @@ impl Node {
         Self { runtime: Builtin::open(&data_dir).await.unwrap(), data_dir, scratch }
     }
 
+    /// Drops the runtime, as a reset requires, by swapping in one that has nothing to do.
+    pub async fn close(&mut self) {
+        self.runtime = Builtin::open(&self.scratch.path().join("elsewhere")).await.unwrap();
+    }
+
     pub async fn sandbox(&self) -> SandboxStatus {
         self.runtime.run_sandbox(SandboxConfig { hostname: "pod".into(), ..Default::default() }).await.unwrap()
     }

@@ -76,7 +76,7 @@ pub async fn stopping_signals_and_then_kills(node: &mut Node) {
 
 /// Drops the runtime, runs `meanwhile`, and opens the data directory again.
 async fn restart(node: &mut Node, meanwhile: impl Future<Output = ()>) {
-    node.runtime = Builtin::open(&node.scratch.path().join("elsewhere")).await.unwrap();
+    node.close().await;
     meanwhile.await;
     node.runtime = Builtin::open(&node.data_dir).await.unwrap();
 }
@@ -150,6 +150,28 @@ pub async fn reset_leaves_nothing(node: &mut Node) {
         assert!(!has_mounts() && !cgroups.iter().any(|dir| dir.exists()));
         assert_eq!(fs::read_dir(&data_dir).unwrap().count(), 0);
         eventually(|| !pids.into_iter().any(is_running)).await;
+    })
+    .await;
+}
+
+pub async fn pods_follow_a_moved_directory(node: &mut Node) {
+    let sandbox = node.sandbox().await;
+    let id = node.start_waiting(&sandbox, node.config(&[])).await;
+    let moved = node.scratch.path().join("moved");
+    fs::rename(std::mem::replace(&mut node.data_dir, moved), &node.data_dir).unwrap();
+    restart(node, async {}).await;
+    assert_eq!(node.exec(&id, &["echo found"]).await, ["found"]);
+    assert_eq!(node.output_in(&sandbox, node.config(&["echo new"])).await, ["new"]);
+}
+
+pub async fn reset_needs_no_records(node: &mut Node) {
+    let sandbox = node.sandbox().await;
+    let data_dir = node.data_dir.clone();
+    restart(node, async {
+        fs::remove_file(data_dir.join("runtime/cgroups.json")).unwrap();
+        fs::remove_file(data_dir.join(format!("runtime/sandboxes/{}/sandbox.json", sandbox.id))).unwrap();
+        reset(&data_dir).unwrap();
+        eventually(|| !is_running(shim(&sandbox))).await;
     })
     .await;
 }

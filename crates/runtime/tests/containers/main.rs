@@ -36,6 +36,8 @@ const TESTS: &[(&str, Test)] = tests![
     lifecycle::pods_outlive_the_runtime,
     lifecycle::a_dead_shim_is_noticed,
     lifecycle::reset_leaves_nothing,
+    lifecycle::pods_follow_a_moved_directory,
+    lifecycle::reset_needs_no_records,
     lifecycle::pods_start_in_parallel,
     confinement::defaults_confine,
     confinement::the_security_context_is_applied,
@@ -100,6 +102,7 @@ fn run(test: Test) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut node = Node::new().await;
         tokio::time::timeout(Duration::from_secs(120), test(&mut node)).await.expect("the test is stuck");
+        node.close().await;
     });
 }
 

@@ -37,10 +37,16 @@ pub async fn images_are_pulled(node: &mut Node) {
     let (image, name) = (MultiPlatform::new(&layers), format!("{ADDRESS}/team/app:1"));
     push(&image, &name).await;
     let auth = |password: &str| Some(RegistryAuth::Basic { username: "user".into(), password: password.into() });
-    assert_fails(node.runtime.pull_image(&name, None).await, "Not authorized");
-    assert_fails(node.runtime.pull_image(&name, auth("wrong")).await, "Not authorized");
-    assert_fails(node.runtime.pull_image(&format!("{ADDRESS}/team/app:2"), auth("secret")).await, "manifest unknown");
-    assert_fails(node.runtime.pull_image("127.0.0.1:5001/app", None).await, "Connection refused");
+    assert_fails(node.runtime.pull_image(&name, None).await, "pull access denied");
+    assert_fails(node.runtime.pull_image(&name, auth("wrong")).await, "pull access denied");
+    assert_fails(
+        node.runtime.pull_image(&format!("{ADDRESS}/team/app:2"), auth("secret")).await,
+        "not found: manifest unknown",
+    );
+    assert_fails(
+        node.runtime.pull_image("127.0.0.1:5001/app", None).await,
+        "cannot reach the registry: Connection refused",
+    );
 
     let pulls = futures_util::future::try_join_all([(); 4].map(|()| node.runtime.pull_image(&name, auth("secret"))));
     let pulled = pulls.await.unwrap().remove(0);
