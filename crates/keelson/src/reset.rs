@@ -9,6 +9,8 @@ use crate::output::say;
 pub fn run(data_dir: &DataDir, confirmed: bool) -> Result<()> {
     ensure!(confirmed, "this would end every pod and delete all data in {data_dir}; add --yes to go ahead");
     if !data_dir.is_marked()? {
+        // Deleting the directory by hand stops at a pod's mounts, and what is left still leads to the pods.
+        keelson_runtime::end_pods(data_dir.path())?;
         // Links and rules name their directory, so they can go even if that was deleted by hand.
         keelson_network::reset(data_dir.path())?;
         say!("There is no cluster in {data_dir}; no file was removed.");
