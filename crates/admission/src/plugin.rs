@@ -1,8 +1,10 @@
 //! What a plugin is given, and what it may do.
 
+use std::fmt::Display;
+
 use async_trait::async_trait;
 use keelson_auth::UserInfo;
-use keelson_primitives::Status;
+use keelson_primitives::{JsonExt, Status};
 use serde_json::Value;
 
 /// What a request does to its object. A patch is an update, or a create if it makes the object.
@@ -38,10 +40,26 @@ pub struct Request<'a> {
     pub cluster: &'a dyn Lookup,
 }
 
+impl Request<'_> {
+    /// Whether this is `operation` on a whole object of `resource`.
+    pub(crate) fn is(&self, operation: Operation, resource: &str) -> bool {
+        self.operation == operation && self.resource == resource && self.subresource.is_empty()
+    }
+
+    /// A refusal of `object`, which may have no name yet.
+    pub(crate) fn forbid(&self, object: &Value, why: impl Display) -> Status {
+        let names = [self.name, object.name(), object.str_at("metadata.generateName")];
+        Status::forbidden(self.resource, names.into_iter().find(|name| !name.is_empty()).unwrap_or("Unknown"), why)
+    }
+}
+
 /// Reads current objects, without authorization.
 pub trait Lookup: Sync {
     /// An object in its storage version. `resource` is the plural with its group.
     fn get(&self, resource: &str, namespace: &str, name: &str) -> Option<Value>;
+
+    /// The objects of one namespace, or of a resource without namespaces, by name. An unknown resource has none.
+    fn list(&self, resource: &str, namespace: &str) -> Vec<Value>;
 }
 
 /// Whether a plugin edited the object, which then needs its defaults again.
@@ -49,6 +67,12 @@ pub trait Lookup: Sync {
 pub enum Mutation {
     Unchanged,
     Changed,
+}
+
+impl Mutation {
+    pub(crate) fn when(changed: bool) -> Self {
+        if changed { Self::Changed } else { Self::Unchanged }
+    }
 }
 
 /// One admission rule. Both steps may be called again when a write is retried.

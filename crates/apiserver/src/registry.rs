@@ -7,7 +7,7 @@ use keelson_admission::Lookup;
 use keelson_kinds::Resource;
 use keelson_primitives::{JsonExt, Status};
 use keelson_schema::Type;
-use keelson_store::{Collection, Layout, Object, SelectableField, Store};
+use keelson_store::{Collection, Filter, Layout, Object, SelectableField, Store};
 use serde_json::Value;
 
 use crate::discovery::Discovery;
@@ -115,6 +115,12 @@ impl Registry {
 impl Lookup for Registry {
     fn get(&self, resource: &str, namespace: &str, name: &str) -> Option<Value> {
         Some(self.named(resource)?.collection.get(namespace, name)?.to_value())
+    }
+
+    fn list(&self, resource: &str, namespace: &str) -> Vec<Value> {
+        let Some(served) = self.named(resource) else { return Vec::new() };
+        let (snapshot, filter) = (served.collection.snapshot(), Filter::in_namespace(namespace));
+        snapshot.select(&filter, None).map(|object| object.to_value()).collect()
     }
 }
 

@@ -69,7 +69,7 @@ impl ApiServer {
         let server = Self(Arc::new(Shared {
             client_verifier: ClientVerifier::new(&config.client_ca_pem)?,
             authorizer: Authorizer::new(&registry),
-            admission: Chain::default(),
+            admission: Chain::new(&config.feature_gates),
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
             stopping: CancellationToken::new(),
             registry,

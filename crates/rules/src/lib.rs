@@ -4,6 +4,7 @@ mod affinity;
 mod needs;
 mod pod_resources;
 mod ports;
+mod resource_list;
 mod resources;
 mod taints;
 
@@ -11,6 +12,7 @@ pub use affinity::{NodeAffinity, NodeSelector};
 pub use needs::{Constraint, PodNeeds};
 pub use pod_resources::QosClass;
 pub use ports::{HostPort, Protocol};
+pub use resource_list::{ResourceList, pod_total, resource_list};
 pub use resources::{Requirements, Resources};
 pub use taints::{Taint, TaintEffect, Toleration};
 

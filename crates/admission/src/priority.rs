@@ -1,0 +1,85 @@
+//! Turns a pod's priority class into its priority, and allows only one default class.
+
+use async_trait::async_trait;
+use keelson_primitives::{JsonExt, Status};
+use serde_json::Value;
+
+use crate::{Lookup, Mutation, Operation, Plugin, Request};
+
+const CLASSES: &str = "priorityclasses.scheduling.k8s.io";
+
+pub struct Priority;
+
+#[async_trait]
+impl Plugin for Priority {
+    fn handles(&self, request: &Request<'_>) -> bool {
+        matches!(request.operation, Operation::Create | Operation::Update)
+            && matches!((request.resource, request.subresource), ("pods" | CLASSES, ""))
+    }
+
+    async fn mutate(&self, request: &Request<'_>, object: &mut Value) -> Result<Mutation, Status> {
+        match (request.resource, request.old) {
+            (CLASSES, _) => Ok(Mutation::Unchanged),
+            (_, Some(old)) => Ok(keep_resolved(object, old)),
+            (_, None) => resolve(request.cluster, object).map_err(|why| request.forbid(object, why)),
+        }
+    }
+
+    async fn validate(&self, request: &Request<'_>, class: &Value) -> Result<(), Status> {
+        if request.resource != CLASSES || !class.bool_at("globalDefault") {
+            return Ok(());
+        }
+        match default_class(request.cluster).filter(|other| request.old.is_none() || other.name() != class.name()) {
+            None => Ok(()),
+            Some(other) => {
+                let why = format!("PriorityClass {} is already marked as default", other.name());
+                Err(request.forbid(class, format_args!("{why}. Only one default can exist")))
+            }
+        }
+    }
+}
+
+/// Two creates can race and leave two defaults, of which the lower counts.
+fn default_class(cluster: &dyn Lookup) -> Option<Value> {
+    let defaults = cluster.list(CLASSES, "").into_iter().filter(|class| class.bool_at("globalDefault"));
+    defaults.min_by_key(|class| class.int_at("value"))
+}
+
+/// An update made from the original manifest lacks what was filled in at creation.
+fn keep_resolved(pod: &mut Value, old: &Value) -> Mutation {
+    let mut outcome = Mutation::Unchanged;
+    for path in ["spec.priority", "spec.preemptionPolicy"] {
+        if !pod.has(path) && old.has(path) {
+            pod.copy_from(old, path);
+            outcome = Mutation::Changed;
+        }
+    }
+    outcome
+}
+
+fn resolve(cluster: &dyn Lookup, pod: &mut Value) -> Result<Mutation, String> {
+    let class = match pod.str_at("spec.priorityClassName") {
+        "" => default_class(cluster).unwrap_or_default(),
+        name => cluster.get(CLASSES, "", name).ok_or_else(|| format!("no PriorityClass with name {name} was found"))?,
+    };
+    let priority = class.int_at("value");
+    let policy = class.at("preemptionPolicy").as_str().unwrap_or("PreemptLowerPriority");
+    let contradiction = |what: &str, given: &str, computed: &str| {
+        format!(
+            "the {what} ({given}) must not be provided in pod spec; priority admission controller computed {computed} \
+             from the given PriorityClass name"
+        )
+    };
+    if let Some(given) = pod.i64_at("spec.priority").filter(|&given| given != priority) {
+        return Err(contradiction("integer value of priority", &given.to_string(), &priority.to_string()));
+    }
+    if let Some(given) = pod.at("spec.preemptionPolicy").as_str().filter(|&given| given != policy) {
+        return Err(contradiction("string value of PreemptionPolicy", given, policy));
+    }
+    if !class.is_null() {
+        pod.set_at("spec.priorityClassName", class.name());
+    }
+    pod.set_at("spec.priority", priority);
+    pod.set_at("spec.preemptionPolicy", policy);
+    Ok(Mutation::Changed)
+}

@@ -1,0 +1,63 @@
+//! Keeps storage that is in use from vanishing, and lets only claims grow whose class can do it.
+
+use async_trait::async_trait;
+use keelson_primitives::{JsonExt, Quantity, Status};
+use serde_json::Value;
+
+use crate::{Mutation, Operation, Plugin, Request};
+
+/// The older way for a claim to name its class, which wins over the field.
+pub const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+
+pub struct StorageObjectInUseProtection;
+
+fn protection(resource: &str) -> Option<&'static str> {
+    match resource {
+        "persistentvolumes" => Some("kubernetes.io/pv-protection"),
+        "persistentvolumeclaims" => Some("kubernetes.io/pvc-protection"),
+        "volumeattributesclasses.storage.k8s.io" => Some("kubernetes.io/vac-protection"),
+        _ => None,
+    }
+}
+
+#[async_trait]
+impl Plugin for StorageObjectInUseProtection {
+    fn handles(&self, request: &Request<'_>) -> bool {
+        request.is(Operation::Create, request.resource) && protection(request.resource).is_some()
+    }
+
+    async fn mutate(&self, request: &Request<'_>, object: &mut Value) -> Result<Mutation, Status> {
+        let missing = protection(request.resource)
+            .filter(|&wanted| object.strings_at("metadata.finalizers").all(|finalizer| finalizer != wanted));
+        object.ensure_array("metadata.finalizers").extend(missing.map(Value::from));
+        Ok(Mutation::when(missing.is_some()))
+    }
+}
+
+pub struct PersistentVolumeClaimResize;
+
+#[async_trait]
+impl Plugin for PersistentVolumeClaimResize {
+    fn handles(&self, request: &Request<'_>) -> bool {
+        request.is(Operation::Update, "persistentvolumeclaims")
+    }
+
+    async fn validate(&self, request: &Request<'_>, claim: &Value) -> Result<(), Status> {
+        let size = |claim: &Value| Quantity::from_json(claim.at("spec.resources.requests.storage"));
+        let Some(old) = request.old.filter(|old| size(claim) > size(old)) else { return Ok(()) };
+        if old.str_at("status.phase") != "Bound" {
+            return Err(request.forbid(claim, "Only bound persistent volume claims can be expanded"));
+        }
+        let class = request.cluster.get("storageclasses.storage.k8s.io", "", class_of(claim));
+        if class_of(claim) == class_of(old) && class.is_some_and(|class| class.bool_at("allowVolumeExpansion")) {
+            return Ok(());
+        }
+        let why = "only dynamically provisioned pvc can be resized and the storageclass that provisions the pvc must \
+                   support resize";
+        Err(request.forbid(claim, why))
+    }
+}
+
+fn class_of(claim: &Value) -> &str {
+    claim.annotation(CLASS_ANNOTATION).unwrap_or(claim.str_at("spec.storageClassName"))
+}
