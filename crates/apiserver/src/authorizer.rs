@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 use keelson_auth::{Access, Impersonation, MASTERS_GROUP, Rbac, UserInfo};
 use keelson_primitives::Status;
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockReadGuard};
 
 use crate::registry::{Registry, qualified};
 
@@ -38,6 +38,24 @@ impl Authorizer {
             return Ok(());
         }
         Err(Status::forbidden(&qualified(access.resource, access.group), access.name, access.refusal(user)))
+    }
+
+    /// Whether `user` may, and the reason that an access review gives.
+    pub fn explain(&self, user: &UserInfo, access: &Access<'_>) -> (bool, String) {
+        if user.is_in(MASTERS_GROUP) {
+            return (true, String::new());
+        }
+        let rbac = self.rbac();
+        if let Some(held) = rbac.permit(user, access) {
+            return (true, format!("RBAC: allowed by {held}"));
+        }
+        let faults: Vec<_> = rbac.held(user, access.namespace).filter_map(|held| held.fault()).collect();
+        (false, if faults.is_empty() { String::new() } else { format!("RBAC: {}", faults.join(", ")) })
+    }
+
+    /// The roles and bindings. Commits to them wait while this is held.
+    pub fn rbac(&self) -> RwLockReadGuard<'_, Rbac> {
+        self.0.read()
     }
 
     /// The user that a request acts as: `user`, or whoever the headers name if `user` may impersonate them.

@@ -45,7 +45,14 @@ pub async fn run(server: &ApiServer) -> Result<(), StartError> {
     let repaired = server.0.store.commit(server.0.services.repairs()).await;
     repaired
         .map_err(|error| StartError::Bootstrap { object: "ipaddresses".into(), source: Status::internal(error) })?;
-    tokio::try_join!(ensure_all(server, roles()), ensure_system_objects(server))?;
+    let (cluster_roles, local_roles) =
+        default_policy().into_iter().map(role_or_binding).partition(|wanted| wanted.object.namespace().is_empty());
+    tokio::try_join!(
+        ensure_all(server, cluster_roles),
+        ensure_all(server, priority_classes()),
+        ensure_system_objects(server)
+    )?;
+    ensure_all(server, local_roles).await?;
 
     let deleted = Arc::new(Notify::new());
     for resource in ["namespaces", SERVICE_RANGES, "services", "endpoints", SLICES] {
@@ -103,28 +110,30 @@ async fn ensure_system_objects(server: &ApiServer) -> Result<(), StartError> {
         object: json!({"metadata": {"name": name}}),
         existing: Existing::Stays,
     };
-    let ranges = json!({"metadata": {"name": KUBERNETES}, "spec": {"cidrs": range_names(&config.service_ranges)}});
+    let mut ranges = json!({"metadata": {"name": KUBERNETES}, "spec": {"cidrs": range_names(&config.service_ranges)}});
+    let mut ready = json!({"type": "Ready", "status": "True", "message": "Kubernetes default Service CIDR is ready"});
+    ready.set_at("lastTransitionTime", keelson_primitives::time::now());
+    ranges.set_at("status.conditions", vec![ready]);
     let ranges = Wanted { resource: SERVICE_RANGES, object: ranges, existing: Existing::Takes(&["spec"]) };
     ensure_all(server, NAMESPACES.map(namespace).into_iter().chain([ranges]).collect()).await?;
     ensure_all(server, kubernetes_service(config)).await
 }
 
-fn roles() -> Vec<Wanted> {
-    let pair = |(role, binding)| {
-        [
-            Wanted {
-                resource: "clusterroles.rbac.authorization.k8s.io",
-                object: role,
-                existing: Existing::Gains("rules"),
-            },
-            Wanted {
-                resource: "clusterrolebindings.rbac.authorization.k8s.io",
-                object: binding,
-                existing: Existing::Gains("subjects"),
-            },
-        ]
+fn role_or_binding(object: Value) -> Wanted {
+    let (resource, list) = match object.str_at("kind") {
+        "ClusterRole" => ("clusterroles.rbac.authorization.k8s.io", "rules"),
+        "Role" => ("roles.rbac.authorization.k8s.io", "rules"),
+        "ClusterRoleBinding" => ("clusterrolebindings.rbac.authorization.k8s.io", "subjects"),
+        _ => ("rolebindings.rbac.authorization.k8s.io", "subjects"),
     };
-    default_policy().flat_map(pair).collect()
+    // From its creation on, the rules of an aggregated role belong to the aggregation controller.
+    let existing = if object.has("aggregationRule") { Existing::Stays } else { Existing::Gains(list) };
+    Wanted { resource, object, existing }
+}
+
+fn priority_classes() -> Vec<Wanted> {
+    let wanted = |object| Wanted { resource: "priorityclasses.scheduling.k8s.io", object, existing: Existing::Stays };
+    keelson_kinds::system_priority_classes().map(wanted).into()
 }
 
 /// The Service through which pods reach this server, and its endpoints in both forms.

@@ -20,6 +20,10 @@ pub struct Config {
     pub advertise_address: SocketAddr,
     /// The PEM certificates of the authorities whose client certificates are trusted.
     pub client_ca_pem: String,
+    /// The PEM private key, elliptic or RSA, that signs service-account tokens.
+    pub service_account_key_pem: String,
+    /// The issuer of those tokens, and their audience unless they ask for another.
+    pub service_account_issuer: String,
     /// Decides which gated fields and resources are served.
     pub feature_gates: FeatureGates,
     /// Carries logs, exec, attach and port-forward to nodes.

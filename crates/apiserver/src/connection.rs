@@ -41,8 +41,9 @@ impl Service<http::Request<Incoming>> for Peer {
     type Error = Infallible;
     type Future = NeverError<BoxFuture<'static, Response>>;
 
-    fn call(&self, request: http::Request<Incoming>) -> Self::Future {
-        let user = self.certificate.as_ref().and_then(|it| it.user_at(SystemTime::now())).cloned();
+    fn call(&self, mut request: http::Request<Incoming>) -> Self::Future {
+        let certified = self.certificate.as_ref().and_then(|it| it.user_at(SystemTime::now()));
+        let user = self.server.0.tokens.authenticate(certified, request.headers_mut());
         self.server.respond(user, request.map(RequestBody::Network)).never_error()
     }
 }

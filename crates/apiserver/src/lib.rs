@@ -3,6 +3,7 @@
 //! `connection` authenticates, `route` authorizes and picks a verb, and `read` and `write` serve every resource in the
 //! `registry` alike. What differs between kinds lives in `keelson_kinds`.
 
+mod access;
 mod authorizer;
 mod bootstrap;
 mod call;

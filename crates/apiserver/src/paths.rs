@@ -16,7 +16,16 @@ use crate::wire::target::method_not_allowed;
 
 const JSON: &str = "application/json";
 const OPENAPI_V2_PROTOBUF: &str = "application/com.github.proto-openapi.spec.v2.v1.0+protobuf";
-const OTHER_PATHS: [&str; 6] = ["/healthz", "/livez", "/openapi/v2", "/openapi/v3", "/readyz", "/version"];
+const OTHER_PATHS: [&str; 8] = [
+    "/.well-known/openid-configuration",
+    "/openid/v1/jwks",
+    "/healthz",
+    "/livez",
+    "/openapi/v2",
+    "/openapi/v3",
+    "/readyz",
+    "/version",
+];
 
 pub fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Status> {
     let path = path.trim_matches('/');
@@ -24,6 +33,8 @@ pub fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Stat
     let response = match path.split_once('/').unwrap_or((path, "")) {
         ("", _) => index(server),
         (probe @ ("healthz" | "livez" | "readyz"), check) => health(server, probe, check, &query)?,
+        (".well-known", "openid-configuration") => server.tokens.configuration(server.config.advertise_address),
+        ("openid", "v1/jwks") => server.tokens.key_set(),
         ("version", "") => json_response(&version()),
         ("api" | "apis", _) => discovery(server, path, head)?,
         ("openapi", "v2") => openapi_v2(server, head)?,

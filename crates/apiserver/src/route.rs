@@ -10,6 +10,7 @@ use keelson_primitives::{FieldSelector, Status};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 
+use crate::access::{reviews, token_request};
 use crate::call::Call;
 use crate::server::Shared;
 use crate::wire::body::{self, RequestBody, Response};
@@ -128,6 +129,12 @@ async fn dispatch(call: &Call<'_>, verb: Verb, body: &mut RequestBody) -> Result
         Verb::Get => read::get(call).await,
         Verb::List => Box::pin(read::list(call)).await,
         Verb::Watch => Box::pin(read::watch(call)).await,
+        Verb::Create if call.target.subresource == "token" => {
+            Box::pin(token_request::create(call, &body.read().await?)).await
+        }
+        Verb::Create if reviews::is_review(&call.served.resource) => {
+            Box::pin(reviews::create(call, &body.read().await?)).await
+        }
         Verb::Create if call.target.subresource == "binding" => Box::pin(write::bind(call, &body.read().await?)).await,
         Verb::Create if call.target.subresource.is_empty() => Box::pin(write::create(call, &body.read().await?)).await,
         Verb::Create => Err(method_not_allowed()),

@@ -8,17 +8,20 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use keelson_admission::Chain;
 use keelson_auth::UserInfo;
+use keelson_auth::token::KeyError;
 use keelson_pki::{ClientVerifier, PkiError};
 use keelson_primitives::Status;
 use keelson_store::Store;
 use tokio_util::sync::CancellationToken;
 
+use crate::access::Tokens;
 use crate::authorizer::Authorizer;
 use crate::registry::Registry;
 use crate::services::{Allocator, Collections};
 use crate::wire::body::{Body, RequestBody, Response};
 use crate::wire::encode;
 use crate::wire::media::Encoding;
+use crate::write::QuotaTurns;
 use crate::{Config, bootstrap, route};
 
 /// Why the server could not start.
@@ -27,6 +30,10 @@ pub enum StartError {
     /// The authority for client certificates is unusable.
     #[error("cannot read the authority for client certificates")]
     Authority(#[from] PkiError),
+
+    /// The key for service-account tokens is unusable.
+    #[error(transparent)]
+    TokenKey(#[from] KeyError),
 
     /// The service ranges cannot work.
     #[error("there must be one service range, or one of each IP family, and each must hold at least four addresses")]
@@ -46,8 +53,10 @@ pub struct Shared {
     pub store: Store,
     pub registry: Registry,
     pub client_verifier: ClientVerifier,
+    pub tokens: Tokens,
     pub authorizer: Authorizer,
     pub admission: Chain,
+    pub quota_turns: QuotaTurns,
     pub services: Allocator,
     /// Ends watches and streams.
     pub stopping: CancellationToken,
@@ -68,8 +77,10 @@ impl ApiServer {
         };
         let server = Self(Arc::new(Shared {
             client_verifier: ClientVerifier::new(&config.client_ca_pem)?,
+            tokens: Tokens::new(&config, &registry)?,
             authorizer: Authorizer::new(&registry),
             admission: Chain::new(&config.feature_gates),
+            quota_turns: QuotaTurns::default(),
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
             stopping: CancellationToken::new(),
             registry,

@@ -1,153 +1,106 @@
-//! The cluster roles and bindings that every cluster starts with, under upstream's names.
+//! The roles and bindings that every cluster starts with, under upstream's names. The table explains its own format.
 
 use serde_json::{Value, json};
 
+const TABLE: &str = include_str!("default_policy.txt");
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
-/// Who holds a default role.
+/// One paragraph of the table.
 #[derive(Clone, Copy)]
-enum Holder {
-    Groups(&'static [&'static str]),
-    /// The user named like the role.
-    User,
-    /// As `User`, for a user with another name.
-    NamedUser(&'static str),
-    /// The service account in `kube-system` that is named like the role's last part.
-    Controller,
+struct Entry {
+    namespace: Option<&'static str>,
+    name: &'static str,
+    body: &'static str,
 }
 
-/// A rule: verbs, API groups (`core` is the empty one) and resources, each separated by spaces.
-/// Without groups, the resources are URL paths.
-type Rule = (&'static str, &'static str, &'static str);
-
-const READ: &str = "get list watch";
-const EVENTS: Rule = ("create patch update", "core events.k8s.io", "events");
-const AUTHENTICATED: Holder = Holder::Groups(&["system:authenticated"]);
-
-#[rustfmt::skip]
-const ROLES: &[(&str, Holder, &[Rule])] = &[
-    ("cluster-admin", Holder::Groups(&["system:masters"]), &[("*", "*", "*"), ("*", "", "*")]),
-    ("system:discovery", AUTHENTICATED, &[
-        ("get", "", "/api /api/* /apis /apis/* /healthz /livez /openapi /openapi/* /readyz /version /version/"),
-    ]),
-    ("system:basic-user", AUTHENTICATED, &[
-        ("create", "authorization.k8s.io", "selfsubjectaccessreviews selfsubjectrulesreviews"),
-        ("create", "authentication.k8s.io", "selfsubjectreviews"),
-    ]),
-    ("system:public-info-viewer", Holder::Groups(&["system:authenticated", "system:unauthenticated"]), &[
-        ("get", "", "/healthz /livez /readyz /version /version/"),
-    ]),
-    ("system:node", Holder::Groups(&["system:nodes"]), &[
-        ("create get list patch update watch", "core", "nodes"),
-        ("patch update", "core", "nodes/status pods/status"),
-        ("create delete get list watch", "core", "pods"),
-        ("create", "core", "pods/eviction serviceaccounts/token"),
-        (READ, "core", "configmaps secrets services"),
-        ("get", "core", "endpoints persistentvolumeclaims persistentvolumes serviceaccounts"),
-        ("create delete get patch update", "coordination.k8s.io", "leases"),
-        (READ, "node.k8s.io", "runtimeclasses"),
-        EVENTS,
-    ]),
-    ("system:node-proxier", Holder::NamedUser("system:kube-proxy"), &[
-        ("list watch", "core", "endpoints services"),
-        (READ, "core", "nodes"),
-        ("list watch", "discovery.k8s.io", "endpointslices"),
-        ("list watch", "networking.k8s.io", "servicecidrs"),
-        EVENTS,
-    ]),
-    ("system:kube-scheduler", Holder::User, &[
-        (READ, "core", "namespaces nodes persistentvolumeclaims persistentvolumes replicationcontrollers services"),
-        ("delete get list watch", "core", "pods"),
-        ("create", "core", "bindings pods/binding"),
-        ("patch update", "core", "pods/status"),
-        (READ, "apps", "replicasets statefulsets"),
-        (READ, "policy", "poddisruptionbudgets"),
-        EVENTS,
-    ]),
-    ("system:kube-controller-manager", Holder::User, &[
-        ("list watch", "*", "*"),
-        ("get", "core", "configmaps namespaces secrets serviceaccounts"),
-        EVENTS,
-    ]),
-    ("system:controller:deployment-controller", Holder::Controller, &[
-        ("get list update watch", "apps", "deployments"),
-        ("update", "apps", "deployments/finalizers deployments/status"),
-        ("create delete get list patch update watch", "apps", "replicasets"),
-        ("get list update watch", "core", "pods"),
-        EVENTS,
-    ]),
-    ("system:controller:replicaset-controller", Holder::Controller, &[
-        ("get list update watch", "apps", "replicasets"),
-        ("update", "apps", "replicasets/finalizers replicasets/status"),
-        ("create delete list patch watch", "core", "pods"),
-        EVENTS,
-    ]),
-    ("system:controller:endpointslice-controller", Holder::Controller, &[
-        (READ, "core", "nodes pods services"),
-        ("update", "core", "services/finalizers"),
-        ("create delete get list update", "discovery.k8s.io", "endpointslices"),
-        EVENTS,
-    ]),
-    ("system:controller:generic-garbage-collector", Holder::Controller, &[
-        ("delete get list patch update watch", "*", "*"),
-        EVENTS,
-    ]),
-    ("system:controller:namespace-controller", Holder::Controller, &[
-        ("delete get list watch", "core", "namespaces"),
-        ("update", "core", "namespaces/finalize namespaces/status"),
-        ("delete deletecollection get list watch", "*", "*"),
-    ]),
-    ("system:controller:service-account-controller", Holder::Controller, &[
-        ("create", "core", "serviceaccounts"),
-        EVENTS,
-    ]),
-    ("system:controller:root-ca-cert-publisher", Holder::Controller, &[
-        ("create update", "core", "configmaps"),
-        EVENTS,
-    ]),
-];
-
-/// The default ClusterRoles, each with the ClusterRoleBinding that hands it out.
-pub fn default_policy() -> impl Iterator<Item = (Value, Value)> {
-    ROLES.iter().map(|&(name, holder, rules)| {
-        let mut role = object("ClusterRole", name);
-        role["rules"] = rules.iter().map(rule).collect();
-        let mut binding = object("ClusterRoleBinding", name);
-        binding["roleRef"] = reference("ClusterRole", name);
-        binding["subjects"] = match holder {
-            Holder::Groups(groups) => groups.iter().map(|group| reference("Group", group)).collect(),
-            Holder::User => json!([reference("User", name)]),
-            Holder::NamedUser(user) => json!([reference("User", user)]),
-            Holder::Controller => {
-                json!([{"kind": "ServiceAccount", "namespace": "kube-system", "name": name.rsplit(':').next()}])
-            }
-        };
-        (role, binding)
-    })
+/// The default ClusterRoles, Roles and their bindings.
+///
+/// Aggregated roles come with the rules of their default parts, so that they work before any controller has run.
+pub fn default_policy() -> Vec<Value> {
+    let entries: Vec<_> = TABLE.split("\n\n").filter(|text| !text.starts_with('#')).map(Entry::parse).collect();
+    entries.iter().flat_map(|entry| [Some(entry.role(&entries)), entry.binding()]).flatten().collect()
 }
 
-fn object(kind: &str, name: &str) -> Value {
-    json!({
-        "apiVersion": "rbac.authorization.k8s.io/v1",
-        "kind": kind,
-        "metadata": {
+impl Entry {
+    fn parse(paragraph: &'static str) -> Self {
+        let (title, body) = paragraph.split_once('\n').unwrap_or((paragraph, ""));
+        let (namespace, name) = title.split_once('/').map_or((None, title), |(home, name)| (Some(home), name));
+        Self { namespace, name, body }
+    }
+
+    /// The rest of each line that starts with `keyword`.
+    fn lines(self, keyword: &'static str) -> impl Iterator<Item = &'static str> {
+        let lines = self.body.lines().map(str::trim).map(|line| line.split_once(' ').unwrap_or((line, "")));
+        lines.filter(move |(first, _)| *first == keyword).map(|(_, rest)| rest)
+    }
+
+    fn is_aggregate(self) -> bool {
+        self.lines("aggregate").next().is_some()
+    }
+
+    fn role_kind(self) -> &'static str {
+        if self.namespace.is_some() { "Role" } else { "ClusterRole" }
+    }
+
+    fn rules(self, all: &[Self]) -> Vec<Value> {
+        if !self.is_aggregate() {
+            return self.lines("allow").map(rule).collect();
+        }
+        // In the order that the aggregation controller gives them, which then has nothing to write.
+        let mut parts: Vec<_> = all.iter().filter(|part| part.lines("part-of").any(|of| of == self.name)).collect();
+        parts.sort_by_key(|part| part.name);
+        parts.iter().flat_map(|part| part.rules(all)).collect()
+    }
+
+    fn role(self, all: &[Self]) -> Value {
+        let label = |whole: &str| format!("{RBAC_GROUP}/aggregate-to-{whole}");
+        let mut role = self.object(self.role_kind(), self.name);
+        role["rules"] = self.rules(all).into();
+        for whole in self.lines("part-of") {
+            role["metadata"]["labels"][label(whole)] = "true".into();
+        }
+        if self.is_aggregate() {
+            role["aggregationRule"] = json!({"clusterRoleSelectors": [{"matchLabels": {label(self.name): "true"}}]});
+        }
+        role
+    }
+
+    fn binding(self) -> Option<Value> {
+        let subjects = self.lines("bind").next()?.split(' ').filter_map(|subject| subject.split_once('='));
+        let name = self.lines("binding-name").next().unwrap_or(self.name);
+        let mut binding = self.object(&format!("{}Binding", self.role_kind()), name);
+        binding["roleRef"] = reference((self.role_kind(), self.name));
+        binding["subjects"] = subjects.map(reference).collect();
+        Some(binding)
+    }
+
+    fn object(self, kind: &str, name: &str) -> Value {
+        let mut metadata = json!({
             "name": name,
             "labels": {"kubernetes.io/bootstrapping": "rbac-defaults"},
             "annotations": {"rbac.authorization.kubernetes.io/autoupdate": "true"},
-        },
-    })
-}
-
-fn reference(kind: &str, name: &str) -> Value {
-    json!({"apiGroup": RBAC_GROUP, "kind": kind, "name": name})
-}
-
-fn rule(&(verbs, groups, resources): &Rule) -> Value {
-    let words = |text: &str| text.split(' ').map(|word| if word == "core" { "" } else { word }).collect::<Value>();
-    match groups {
-        "" => json!({"verbs": words(verbs), "nonResourceURLs": words(resources)}),
-        _ => json!({"verbs": words(verbs), "apiGroups": words(groups), "resources": words(resources)}),
+        });
+        if let Some(namespace) = self.namespace {
+            metadata["namespace"] = namespace.into();
+        }
+        json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": kind, "metadata": metadata})
     }
+}
+
+fn reference((kind, name): (&str, &str)) -> Value {
+    match kind {
+        "ServiceAccount" => json!({"kind": kind, "namespace": "kube-system", "name": name}),
+        _ => json!({"apiGroup": RBAC_GROUP, "kind": kind, "name": name}),
+    }
+}
+
+fn rule(line: &str) -> Value {
+    let words = |text: &str| text.split(' ').map(|word| if word == "core" { "" } else { word }).collect::<Value>();
+    let fields: &[&str] = match line.matches('|').count() {
+        1 => &["verbs", "nonResourceURLs"],
+        _ => &["verbs", "apiGroups", "resources", "resourceNames"],
+    };
+    fields.iter().copied().zip(line.split(" | ").map(words)).collect()
 }
 
 #[cfg(test)]
@@ -155,26 +108,50 @@ mod tests {
     use super::*;
     use crate::{Access, Rbac, UserInfo};
 
-    #[test]
-    fn components_hold_their_own_role_only() {
+    fn defaults() -> Rbac {
         let mut rbac = Rbac::default();
-        for (role, binding) in default_policy() {
-            let name = role["metadata"]["name"].as_str().unwrap();
-            rbac.set_role("", name, Some(role.to_string().as_bytes()));
-            rbac.set_binding("", name, Some(binding.to_string().as_bytes()));
+        for object in default_policy() {
+            let [namespace, name] = ["namespace", "name"].map(|key| object["metadata"][key].as_str().unwrap_or(""));
+            let record = if object["roleRef"].is_null() { Rbac::set_role } else { Rbac::set_binding };
+            record(&mut rbac, namespace, name, Some(object.to_string().as_bytes()));
         }
-        let bind = Access { verb: "create", resource: "pods", subresource: "binding", ..Access::default() };
-        let create = Access { subresource: "", ..bind };
+        rbac
+    }
+
+    #[test]
+    fn every_line_of_the_table_has_a_keyword() {
+        for line in TABLE.lines().filter_map(|line| line.strip_prefix("  ")) {
+            let keyword = line.split(' ').next().unwrap();
+            assert!(["allow", "part-of", "aggregate", "bind", "binding-name", "#"].contains(&keyword), "{line}");
+        }
+    }
+
+    #[test]
+    fn users_hold_their_own_role_only() {
+        let mut rbac = defaults();
+        for role in ["admin", "edit", "view"] {
+            let binding = json!({"roleRef": reference(("ClusterRole", role)), "subjects": [reference(("User", role))]});
+            rbac.set_binding("team", role, Some(binding.to_string().as_bytes()));
+        }
+        let on = |verb, resource| Access { verb, resource, namespace: "team", ..Access::default() };
+        let bind = Access { subresource: "binding", ..on("create", "pods") };
+        let grant = Access { group: RBAC_GROUP, ..on("create", "rolebindings") };
         let discover = Access { verb: "get", path: "/apis/apps/v1", ..Access::default() };
         let replica_sets = "system:serviceaccount:kube-system:replicaset-controller";
         #[rustfmt::skip]
         let cases = [
-            ("system:kube-scheduler", bind,     true),
-            ("system:kube-scheduler", create,   false),
-            (replica_sets,            create,   true),
-            (replica_sets,            bind,     false),
-            ("anyone",                discover, true),
-            ("anyone",                create,   false),
+            ("system:kube-scheduler", bind,                 true),
+            ("system:kube-scheduler", on("create", "pods"), false),
+            (replica_sets,            on("create", "pods"), true),
+            (replica_sets,            bind,                 false),
+            ("anyone",                discover,             true),
+            ("anyone",                on("create", "pods"), false),
+            ("view",                  on("get", "pods"),    true),
+            ("view",                  on("get", "secrets"), false),
+            ("edit",                  on("get", "secrets"), true),
+            ("edit",                  grant,                false),
+            ("admin",                 grant,                true),
+            ("admin",                 on("get", "pods"),    true),
         ];
         for (user, access, expected) in cases {
             assert_eq!(rbac.allows(&UserInfo::named(user), &access), expected, "{user} {access:?}");

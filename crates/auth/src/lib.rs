@@ -5,11 +5,12 @@ mod certificate;
 mod default_policy;
 mod impersonation;
 mod rbac;
+pub mod token;
 mod user;
 
 pub use access::Access;
 pub use certificate::ClientCertificate;
 pub use default_policy::default_policy;
 pub use impersonation::{Impersonation, MissingUser};
-pub use rbac::Rbac;
+pub use rbac::{Held, Rbac, Rule};
 pub use user::{Identity, MASTERS_GROUP, UserInfo};

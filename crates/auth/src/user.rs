@@ -60,6 +60,13 @@ impl UserInfo {
     }
 }
 
+/// A user with just the groups given, as an access review describes one.
+impl From<Identity> for UserInfo {
+    fn from(identity: Identity) -> Self {
+        Self(Arc::new(identity))
+    }
+}
+
 impl Deref for UserInfo {
     type Target = Identity;
 

@@ -17,8 +17,10 @@ mod table;
 mod testing;
 mod validation;
 
+pub use groups::authentication::{default_token_request, validate_review, validate_token_request};
 pub use groups::core::pod::{bind_pod, validate_binding};
 pub use groups::core::service::validate_cluster_ips;
+pub use groups::scheduling::system_priority_classes;
 pub use resource::{Propagation, Resource, SelectableField, Subresource};
 pub use scale::Scalable;
 pub use strategy::{Context, Strategy};

@@ -8,12 +8,13 @@ use uuid::Uuid;
 
 use super::commit::{Failure, commit, companions, until_won};
 use super::options::WriteOptions;
+use super::quota::charge;
 use super::subject::{Subject, place};
 use crate::call::Call;
 use crate::read::{Item, object_response};
 use crate::wire::body::Response;
 
-const SERVER_OWNED: [&str; 5] =
+pub const SERVER_OWNED: [&str; 5] =
     ["uid", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds", "selfLink"];
 const NAME_ATTEMPTS: usize = 8;
 
@@ -26,6 +27,7 @@ pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
             return Err(Status::bad_request("resourceVersion should not be set on objects to be created").into());
         }
         managed::update(&subject.manager(), None, &mut object);
+        subject.settle(&mut object)?;
         insert(&subject, object).await
     };
     object_response(call, StatusCode::CREATED, until_won(call, attempt).await?)
@@ -60,6 +62,7 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value) -> Result<Item, Fa
     call.warn(resource.warnings(&object, None, call.context()));
     resource.canonicalize(&mut object);
     subject.admit(&object, None).await?;
+    let (charges, _turn) = charge(subject, &object, None).await?;
 
     if let Some(existing) = collection.get(namespace, object.name()) {
         return Err(match call.target.name {
@@ -77,6 +80,7 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value) -> Result<Item, Fa
     }
     let mut ops = vec![collection.create(&object)];
     ops.extend(home.map(|home| namespaces.check(&home)));
+    ops.extend(charges);
     ops.extend(companions(call, Some(&object), None));
     drop(object);
     commit(call, ops, reservation).await.map(Item::Stored)

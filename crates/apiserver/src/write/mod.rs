@@ -1,7 +1,7 @@
 //! The one pipeline for writes.
 //!
-//! Decode, default, track managed fields, mutate, allocate, prepare, validate, admit, commit. An attempt works on the
-//! version that it read and commits by compare-and-swap; one that loses starts again from the request's bytes.
+//! Decode, default, track managed fields, mutate, allocate, prepare, validate, admit, charge, commit. An attempt works
+//! on the version that it read and commits by compare-and-swap; one that loses starts again from the request's bytes.
 
 mod binding;
 mod commit;
@@ -10,11 +10,16 @@ mod decode;
 mod delete;
 mod delete_options;
 mod deletion;
+mod empty_lists;
 mod options;
+mod question;
+mod quota;
 mod subject;
 mod update;
 
 pub use binding::bind;
 pub use create::{create, stamp_new};
 pub use delete::{delete, delete_collection};
+pub use question::Question;
+pub use quota::QuotaTurns;
 pub use update::{patch, replace};

@@ -8,7 +8,9 @@ use keelson_schema::{Type, normalize};
 use serde_json::Value;
 
 use super::decode::Expected;
+use super::empty_lists;
 use super::options::WriteOptions;
+use crate::access::escalation;
 use crate::call::Call;
 use crate::services::Reservation;
 use crate::wire::encode::builtin_type;
@@ -56,7 +58,17 @@ impl<'a> Subject<'a> {
         let Expected { ty, api_version, .. } = self.expected;
         let has_versions = self.scale.is_none() && self.call.server.registry.versions_of(self.call.served).len() > 1;
         let (manager, versions) = (&self.options.manager, has_versions.then_some(self as &dyn managed::Versions));
-        managed::Context { ty, manager, api_version, subresource, now: &self.now, reset_fields, versions }
+        let only_fields = self.call.served.resource.strategy.only_fields(subresource);
+        managed::Context { ty, manager, api_version, subresource, now: &self.now, reset_fields, only_fields, versions }
+    }
+
+    /// Completes the normal form of a decoded object, once its managed fields are recorded.
+    pub fn settle(&self, object: &mut Value) -> Result<(), Status> {
+        if !empty_lists::find(object).is_empty() {
+            normalize(self.expected.ty, object).map_err(Status::internal)?;
+            self.default(object);
+        }
+        Ok(())
     }
 
     /// Runs mutating admission, and restores normal form and defaults if it changed anything.
@@ -73,6 +85,7 @@ impl<'a> Subject<'a> {
 
     /// Runs validating admission.
     pub async fn admit(&self, object: &Value, old: Option<&Value>) -> Result<(), Status> {
+        escalation::check(self.call, object, old)?;
         let request = self.call.admission(operation(old), object.name(), old, self.options.dry_run);
         self.call.server.admission.validate(&request, object).await
     }
@@ -92,7 +105,7 @@ impl managed::Versions for Subject<'_> {
     }
 }
 
-fn operation(old: Option<&Value>) -> Operation {
+pub fn operation(old: Option<&Value>) -> Operation {
     if old.is_some() { Operation::Update } else { Operation::Create }
 }
 

@@ -7,4 +7,5 @@ mod discovery;
 mod reads;
 mod services;
 mod support;
+mod tokens;
 mod writes;

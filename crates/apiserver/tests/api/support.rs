@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
 use keelson_apiserver::{ApiServer, Body, Config, NodeDialer, NodeStream, UserInfo};
-use keelson_pki::Authority;
+use keelson_pki::{Authority, ClusterPki};
 use keelson_primitives::{FeatureGates, JsonExt};
 use keelson_store::Store;
 use serde_json::{Value, json};
@@ -42,6 +42,8 @@ pub fn config() -> Config {
         node_port_range: 30000..=30002,
         advertise_address: "10.244.0.1:6443".parse().unwrap(),
         client_ca_pem: AUTHORITY.certificate().to_owned(),
+        service_account_key_pem: ClusterPki::open(tempfile::tempdir().unwrap().path()).unwrap().service_account_key,
+        service_account_issuer: "https://issuer.test".to_owned(),
         feature_gates: FeatureGates::default(),
         nodes: Arc::new(NoNodes),
     }

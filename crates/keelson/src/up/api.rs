@@ -19,6 +19,7 @@ use crate::data_dir::DataDir;
 
 /// The identity that applies manifests.
 pub const ADMIN: &str = "system:keelson";
+const TOKEN_ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
 const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 /// Enough for every node of a large cluster to reconnect at once.
 const BACKLOG: u32 = 4096;
@@ -58,8 +59,8 @@ impl LocalApi {
             }
         }
 
-        let service_range = plan.options.service_range.trunc();
-        let service_address = service_range.hosts().find(|address| *address != service_range.network());
+        let service_ranges: Vec<_> = plan.options.service_range.iter().map(|range| range.trunc()).collect();
+        let service_address = service_ranges.first().and_then(|range| range.hosts().find(|it| *it != range.network()));
         let addresses =
             [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), bound.ip(), public.ip(), for_pods.ip()];
         let addresses =
@@ -73,10 +74,12 @@ impl LocalApi {
 
         let authority = pki.authority.certificate().to_owned();
         let config = Config {
-            service_ranges: vec![service_range],
+            service_ranges,
             node_port_range: NODE_PORTS,
             advertise_address: for_pods,
             client_ca_pem: authority.clone(),
+            service_account_key_pem: pki.service_account_key.clone(),
+            service_account_issuer: TOKEN_ISSUER.to_owned(),
             feature_gates: plan.options.feature_gates.clone(),
             nodes: Arc::new(node.map_or_else(Dialer::default, LocalNode::dialer)),
         };

@@ -2,7 +2,9 @@
 
 mod apply;
 mod fixtures;
+mod interop;
 mod pods;
 mod restart;
 mod services;
 mod start_up;
+mod tokens;

@@ -1,11 +1,15 @@
 //! The API groups. A new group is a module with a `RESOURCES` table, and a line in [`ALL`].
 
 mod apps;
+pub mod authentication;
+mod authorization;
 mod coordination;
 pub mod core;
 mod discovery;
 mod networking;
+mod node;
 mod rbac;
+pub mod scheduling;
 
 use crate::Resource;
 
@@ -14,9 +18,13 @@ use crate::Resource;
 pub const ALL: &[&[Resource]] = &[
     core::RESOURCES,
     apps::RESOURCES,
+    authentication::RESOURCES,
+    authorization::RESOURCES,
     networking::RESOURCES,
     rbac::RESOURCES,
+    scheduling::RESOURCES,
     coordination::RESOURCES,
+    node::RESOURCES,
     discovery::RESOURCES,
 ];
 

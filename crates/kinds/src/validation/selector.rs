@@ -2,8 +2,8 @@
 
 use keelson_primitives::{JsonExt, names};
 
-use super::Field;
 use super::metadata::validate_labels;
+use super::{Field, Ratchet};
 
 const VALUES_REQUIRED: &str = "must be specified when `operator` is 'In' or 'NotIn'";
 const VALUES_FORBIDDEN: &str = "may not be specified when `operator` is 'Exists' or 'DoesNotExist'";
@@ -14,7 +14,7 @@ pub fn validate_label_selector(selector: Field) {
     for expression in selector.each("matchExpressions") {
         validate_operator(expression, false);
         expression.field("key").qualified_name();
-        validate_values(expression);
+        validate_values(expression.ratcheted(Ratchet::LabelSelectorValue));
     }
 }
 
@@ -29,7 +29,7 @@ pub fn validate_node_selector_term(term: Field, required: bool) {
     for expression in term.each("matchExpressions") {
         validate_operator(expression, true);
         expression.field("key").qualified_name();
-        expression.when(required).check(validate_values);
+        expression.when(required).ratcheted(Ratchet::NodeSelectorValue).check(validate_values);
     }
     for requirement in term.each("matchFields") {
         let values = requirement.field("values");
@@ -51,8 +51,7 @@ pub fn validate_node_selector_term(term: Field, required: bool) {
 fn validate_operator(expression: Field, may_compare: bool) {
     let values = expression.field("values");
     match expression.str_at("operator") {
-        "In" | "NotIn" => values.when(values.is_empty()).missing(VALUES_REQUIRED),
-        "Exists" | "DoesNotExist" => values.unless_empty().forbidden(VALUES_FORBIDDEN),
+        "In" | "NotIn" | "Exists" | "DoesNotExist" => validate_set_operator(expression),
         "Gt" | "Lt" if may_compare => {
             values.when(values.len() != 1).missing("must be specified single value when `operator` is 'Lt' or 'Gt'");
         }
@@ -60,7 +59,18 @@ fn validate_operator(expression: Field, may_compare: bool) {
     }
 }
 
-fn validate_values(expression: Field) {
+/// Checks that an expression has values just if its operator takes them. An unknown operator passes.
+pub fn validate_set_operator(expression: Field) {
+    let values = expression.field("values");
+    match expression.str_at("operator") {
+        "In" | "NotIn" => values.when(values.is_empty()).missing(VALUES_REQUIRED),
+        "Exists" | "DoesNotExist" => values.unless_empty().forbidden(VALUES_FORBIDDEN),
+        _ => {}
+    }
+}
+
+/// Checks that the values of an expression are fit for labels.
+pub fn validate_values(expression: Field) {
     for value in expression.each("values") {
         value.format(names::label_value);
     }

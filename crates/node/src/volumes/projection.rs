@@ -119,11 +119,15 @@ impl<'a> Projector<'a> {
         let status = &reply.map_err(|error| format!("failed to fetch token: {error}"))?["status"];
         let expiry = status["expirationTimestamp"].as_str().and_then(time::parse);
         let (token, expiry) = status["token"].as_str().zip(expiry).ok_or("failed to fetch token: none was issued")?;
-        let lifetime = Duration::try_from(now.duration_until(expiry)).unwrap_or_default();
-        let due = now + (lifetime / 5 * 4).clamp(Duration::from_secs(1), LONGEST_TOKEN_AGE);
-        self.tokens.insert(wanted.clone(), (token.to_owned(), due));
+        self.tokens.insert(wanted.clone(), (token.to_owned(), renewal_time(now, expiry)));
         Ok(token.to_owned())
     }
+}
+
+/// When to replace a token: with a fifth of its life left, and within a day.
+fn renewal_time(now: Timestamp, expiry: Timestamp) -> Timestamp {
+    let lifetime = Duration::try_from(now.duration_until(expiry)).unwrap_or_default();
+    now + (lifetime / 5 * 4).clamp(Duration::from_secs(1), LONGEST_TOKEN_AGE)
 }
 
 /// A file's path, content and mode.
@@ -157,6 +161,14 @@ fn sole_user(pod: &Pod) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_token_is_replaced_early_but_never_in_a_spin() {
+        for (lifetime, expected) in [(600, 480), (1_000_000, 86_400), (-5, 1)] {
+            let due = renewal_time(Timestamp::UNIX_EPOCH, Timestamp::from_second(lifetime).unwrap());
+            assert_eq!(due.as_second(), expected);
+        }
+    }
 
     #[test]
     fn items_choose_keys_and_optional_forgives_their_absence() {

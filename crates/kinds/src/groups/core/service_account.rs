@@ -10,6 +10,7 @@ const ENFORCE_MOUNTABLE_SECRETS: &str = "kubernetes.io/enforce-mountable-secrets
 
 pub const RESOURCE: Resource = Resource {
     short_names: &["sa"],
+    subresources: &[crate::groups::authentication::TOKEN],
     returns_deleted_object: true,
     columns: &[
         Column::NAME,

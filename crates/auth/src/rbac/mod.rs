@@ -1,52 +1,17 @@
 //! Role-based access control: an index of roles and bindings, and the decision made from it.
 
+mod coverage;
+mod rule;
+
 use std::collections::HashMap;
+use std::fmt;
 
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+pub use self::rule::Rule;
+use self::rule::null_as_empty;
 use crate::user::SERVICE_ACCOUNT_PREFIX;
 use crate::{Access, UserInfo};
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Rule {
-    #[serde(deserialize_with = "null_as_empty")]
-    verbs: Vec<String>,
-    api_groups: Vec<String>,
-    resources: Vec<String>,
-    resource_names: Vec<String>,
-    #[serde(rename = "nonResourceURLs")]
-    paths: Vec<String>,
-}
-
-impl Rule {
-    fn allows(&self, access: &Access<'_>) -> bool {
-        let covers = |listed: &[String], wanted: &str| listed.iter().any(|item| item == "*" || item == wanted);
-        if !covers(&self.verbs, access.verb) {
-            return false;
-        }
-        if access.resource.is_empty() {
-            return self.paths.iter().any(|path| {
-                path == access.path || (path.ends_with('*') && access.path.starts_with(path.trim_end_matches('*')))
-            });
-        }
-        let resource_matches = |listed: &String| match listed.split_once('/') {
-            Some((resource, subresource)) => {
-                !subresource.is_empty()
-                    && subresource == access.subresource
-                    && (resource == "*" || resource == access.resource)
-            }
-            None => listed == "*" || (listed == access.resource && access.subresource.is_empty()),
-        };
-        covers(&self.api_groups, access.group)
-            && self.resources.iter().any(resource_matches)
-            && (self.resource_names.is_empty() || self.resource_names.iter().any(|name| name == access.name))
-    }
-}
-
-fn null_as_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
-    Ok(Option::deserialize(input)?.unwrap_or_default())
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -77,6 +42,43 @@ struct Grant {
     binding: String,
     role: String,
     cluster_role: bool,
+    subject: Reference,
+}
+
+/// A role that a user holds through a binding. It displays as the binding, the role and the subject.
+pub struct Held<'a> {
+    /// The binding's namespace.
+    namespace: &'a str,
+    grant: &'a Grant,
+    rules: Option<&'a [Rule]>,
+}
+
+impl<'a> Held<'a> {
+    /// The role's rules; none if there is no such role.
+    pub fn rules(&self) -> &'a [Rule] {
+        self.rules.unwrap_or_default()
+    }
+
+    /// What is wrong with the binding, if its role does not exist.
+    pub fn fault(&self) -> Option<String> {
+        let kind = if self.grant.cluster_role { "clusterrole" } else { "role" };
+        self.rules.is_none().then(|| format!("{kind}.rbac.authorization.k8s.io {:?} not found", self.grant.role))
+    }
+}
+
+impl fmt::Display for Held<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Grant { binding, role, cluster_role, subject } = self.grant;
+        match self.namespace {
+            "" => write!(out, "ClusterRoleBinding {binding:?}"),
+            namespace => write!(out, "RoleBinding \"{binding}/{namespace}\""),
+        }?;
+        write!(out, " of {} {role:?} to {} ", if *cluster_role { "ClusterRole" } else { "Role" }, subject.kind)?;
+        match subject.kind.as_str() {
+            "ServiceAccount" => write!(out, "\"{}/{}\"", subject.name, subject.namespace),
+            _ => write!(out, "{:?}", subject.name),
+        }
+    }
 }
 
 /// The roles and bindings of one namespace, or those of the whole cluster.
@@ -125,18 +127,25 @@ impl Rbac {
                 });
             }
             let Some(binding) = json.and_then(|json| serde_json::from_slice::<Binding>(json).ok()) else { return };
-            for subject in binding.subjects {
+            for mut subject in binding.subjects {
                 let (subjects, key) = match subject.kind.as_str() {
-                    "User" => (&mut scope.users, subject.name),
-                    "Group" => (&mut scope.groups, subject.name),
+                    "User" => (&mut scope.users, subject.name.clone()),
+                    "Group" => (&mut scope.groups, subject.name.clone()),
                     "ServiceAccount" => {
-                        let home = if subject.namespace.is_empty() { namespace } else { &subject.namespace };
-                        (&mut scope.users, format!("{SERVICE_ACCOUNT_PREFIX}{home}:{}", subject.name))
+                        if subject.namespace.is_empty() {
+                            subject.namespace = namespace.to_owned();
+                        }
+                        (&mut scope.users, format!("{SERVICE_ACCOUNT_PREFIX}{}:{}", subject.namespace, subject.name))
                     }
                     _ => continue,
                 };
                 let Reference { kind, name: role, .. } = &binding.role_ref;
-                let grant = Grant { binding: name.to_owned(), role: role.clone(), cluster_role: kind == "ClusterRole" };
+                let grant = Grant {
+                    binding: name.to_owned(),
+                    role: role.clone(),
+                    cluster_role: kind == "ClusterRole",
+                    subject,
+                };
                 subjects.entry(key).or_default().push(grant);
             }
         });
@@ -150,17 +159,36 @@ impl Rbac {
         }
     }
 
-    /// Whether some binding gives `user` a rule that covers `access`.
-    pub fn allows(&self, user: &UserInfo, access: &Access<'_>) -> bool {
-        let cluster = self.scopes.get("");
-        let local = self.scopes.get(access.namespace).filter(|_| !access.namespace.is_empty());
-        cluster.into_iter().chain(local).any(|scope| {
-            scope.grants_of(user).any(|grant| {
-                let home = if grant.cluster_role { cluster } else { Some(scope) };
-                let rules = home.and_then(|home| home.roles.get(&grant.role));
-                rules.is_some_and(|rules| rules.iter().any(|rule| rule.allows(access)))
+    /// The rules of a Role, or with no namespace of a ClusterRole.
+    pub fn role(&self, namespace: &str, name: &str) -> Option<&[Rule]> {
+        self.scopes.get(namespace)?.roles.get(name).map(Vec::as_slice)
+    }
+
+    /// The roles that `user` holds throughout the cluster, and then those held in `namespace`.
+    pub fn held<'a>(&'a self, user: &'a UserInfo, namespace: &'a str) -> impl Iterator<Item = Held<'a>> {
+        let homes = std::iter::once("").chain(Some(namespace).filter(|namespace| !namespace.is_empty()));
+        homes.flat_map(move |namespace| {
+            self.scopes.get(namespace).into_iter().flat_map(|scope| scope.grants_of(user)).map(move |grant| {
+                let rules = self.role(if grant.cluster_role { "" } else { namespace }, &grant.role);
+                Held { namespace, grant, rules }
             })
         })
+    }
+
+    /// A binding that gives `user` a rule that covers `access`.
+    pub fn permit<'a>(&'a self, user: &'a UserInfo, access: &Access<'a>) -> Option<Held<'a>> {
+        self.held(user, access.namespace).find(|held| held.rules().iter().any(|rule| rule.allows(access)))
+    }
+
+    /// Whether some binding gives `user` a rule that covers `access`.
+    pub fn allows(&self, user: &UserInfo, access: &Access<'_>) -> bool {
+        self.permit(user, access).is_some()
+    }
+
+    /// Describes the parts of `wanted` that `user` does not hold in `namespace`; a long list is cut short.
+    pub fn not_held(&self, user: &UserInfo, namespace: &str, wanted: &[Rule]) -> Vec<String> {
+        let held: Vec<_> = self.held(user, namespace).flat_map(|held| held.rules()).collect();
+        coverage::gaps(&held, wanted)
     }
 }
 

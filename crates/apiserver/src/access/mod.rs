@@ -1,0 +1,8 @@
+//! Service-account tokens, the review APIs, and the guard on granting roles.
+
+pub mod escalation;
+pub mod reviews;
+pub mod token_request;
+mod tokens;
+
+pub use tokens::Tokens;
