@@ -6,7 +6,9 @@ mod endpoint_slice;
 mod furnishing;
 mod garbage;
 mod namespace;
+mod node_taints;
 mod ownership;
+mod protection;
 mod replica_set;
 mod source;
 mod template;
@@ -24,14 +26,18 @@ use tokio_util::sync::CancellationToken;
 /// Starts a controller's caches, and returns the work that runs until the stop.
 type Start = fn(&Context) -> BoxFuture<'static, ()>;
 
-/// The first pod waits for the first two. The garbage collector comes last, to reuse the others' caches.
-const CONTROLLERS: [(&str, Start); 7] = [
+/// The first pod waits for the first three. The garbage collector comes last, to reuse the others' caches.
+const CONTROLLERS: [(&str, Start); 11] = [
     ("serviceaccount", furnishing::start_service_accounts),
     ("root-ca-cert-publisher", furnishing::start_root_ca),
+    ("nodelifecycle", node_taints::start),
     ("deployment", deployment::start),
     ("replicaset", replica_set::start),
     ("endpointslice", endpoint_slice::start),
     ("namespace", namespace::start),
+    ("pvc-protection", protection::start::<protection::ClaimGuard>),
+    ("pv-protection", protection::start::<protection::VolumeGuard>),
+    ("volumeattributesclass-protection", protection::start::<protection::AttributesClassGuard>),
     ("garbagecollector", garbage::start),
 ];
 

@@ -8,7 +8,7 @@ mod service;
 pub use endpoint_slice::{
     Endpoint, EndpointConditions, EndpointHints, EndpointPort, EndpointSliceView, EndpointTarget, Hint,
 };
-pub use node::{NodeSpec, NodeStatus, NodeView};
+pub use node::{NodeCondition, NodeSpec, NodeStatus, NodeView};
 pub use pod::{DnsName, NamedPort, PodPhase, PodView, Unscheduled};
 pub use service::{
     LoadBalancerIngress, LoadBalancerStatus, ServicePort, ServiceSpec, ServiceStatus, ServiceType, ServiceView,

@@ -1,5 +1,6 @@
 //! What the scheduler and the controllers read of a node.
 
+use compact_str::CompactString;
 use keelson_client::Resource;
 use keelson_rules::{Resources, Taint};
 use serde::Deserialize;
@@ -31,6 +32,22 @@ pub struct NodeSpec {
 pub struct NodeStatus {
     /// What pods may request in all.
     pub allocatable: Resources,
+    pub conditions: Vec<NodeCondition>,
+}
+
+/// One of a node's conditions, without the times that change with each heartbeat.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeCondition {
+    r#type: CompactString,
+    status: CompactString,
+}
+
+impl NodeView {
+    /// The status of the condition of this type.
+    pub fn condition(&self, kind: &str) -> Option<&str> {
+        self.status.conditions.iter().find(|it| it.r#type == kind).map(|it| it.status.as_str())
+    }
 }
 
 impl View for NodeView {
