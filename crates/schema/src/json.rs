@@ -13,7 +13,7 @@ use crate::{Error, MAX_DEPTH};
 /// A decoded document.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decoded {
-    /// The tree. Of a key that appeared twice, it has the last value.
+    /// The tree, with one value for a key that appeared twice.
     pub value: Value,
     /// The paths of such keys, as `spec.containers[0].name`.
     pub duplicates: Vec<String>,
@@ -21,7 +21,12 @@ pub struct Decoded {
 
 /// Decodes a client's JSON.
 pub fn decode(bytes: &[u8]) -> Result<Decoded, Error> {
-    decode_at(bytes, 0)
+    decode_at(bytes, 0, merge_nothing)
+}
+
+/// Decodes JSON as Go fills a struct: the objects under a repeated key add up, where [`decode`] keeps the last.
+pub fn decode_typed(bytes: &[u8]) -> Result<Decoded, Error> {
+    decode_at(bytes, 0, merge_objects)
 }
 
 /// Decodes JSON whose duplicate keys are of no interest. Use this, not `serde_json`, which stops at 128 levels.
@@ -31,14 +36,14 @@ pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
 
 /// Decodes JSON that will lie `depth` levels down in another tree.
 pub(crate) fn parse_at(bytes: &[u8], depth: usize) -> Result<Value, Error> {
-    decode_at(bytes, depth).map(|decoded| decoded.value)
+    decode_at(bytes, depth, merge_nothing).map(|decoded| decoded.value)
 }
 
-fn decode_at(bytes: &[u8], depth: usize) -> Result<Decoded, Error> {
+fn decode_at(bytes: &[u8], depth: usize, repeat: Repeat) -> Result<Decoded, Error> {
     // Go replaces invalid UTF-8 and unpaired surrogates with U+FFFD instead of refusing them.
     let text = std::str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into);
-    let decoded = decode_text(&text, depth).or_else(|error| match without_lone_surrogates(&text) {
-        Some(mended) => decode_text(&mended, depth),
+    let decoded = decode_text(&text, depth, repeat).or_else(|error| match without_lone_surrogates(&text) {
+        Some(mended) => decode_text(&mended, depth, repeat),
         None => Err(error),
     });
     decoded.map_err(|error| match error.is_eof() {
@@ -52,7 +57,7 @@ pub(crate) fn decode_stream(text: &str) -> serde_json::Result<Vec<Decoded>> {
     let mut deserializer = deserializer(text);
     let mut documents = Vec::new();
     while deserializer.end().is_err() {
-        documents.push(next_document(&mut deserializer, 0)?);
+        documents.push(next_document(&mut deserializer, 0, merge_nothing)?);
     }
     Ok(documents)
 }
@@ -65,23 +70,49 @@ pub(crate) fn float(value: f64) -> Option<Value> {
     Number::from_f64(value).map(Value::Number)
 }
 
-fn decode_text(text: &str, depth: usize) -> serde_json::Result<Decoded> {
+fn decode_text(text: &str, depth: usize, repeat: Repeat) -> serde_json::Result<Decoded> {
     let mut deserializer = deserializer(text);
-    let decoded = next_document(&mut deserializer, depth)?;
+    let decoded = next_document(&mut deserializer, depth, repeat)?;
     deserializer.end()?;
     Ok(decoded)
 }
 
-fn deserializer(text: &str) -> Deserializer<StrRead<'_>> {
+pub(crate) fn deserializer(text: &str) -> Deserializer<StrRead<'_>> {
     let mut deserializer = Deserializer::from_str(text);
     deserializer.disable_recursion_limit();
     deserializer
 }
 
-fn next_document(deserializer: &mut Deserializer<StrRead<'_>>, depth: usize) -> serde_json::Result<Decoded> {
-    let mut duplicates = Vec::new();
+fn next_document(
+    deserializer: &mut Deserializer<StrRead<'_>>,
+    depth: usize,
+    repeat: Repeat,
+) -> serde_json::Result<Decoded> {
+    let mut duplicates = Duplicates { paths: Vec::new(), repeat };
     let value = Node { path: &Path::Root, depth, duplicates: &mut duplicates }.deserialize(deserializer)?;
-    Ok(Decoded { value, duplicates })
+    Ok(Decoded { value, duplicates: duplicates.paths })
+}
+
+/// Joins the value of a repeated key to the earlier one.
+type Repeat = fn(&mut Value, Value);
+
+fn merge_nothing(earlier: &mut Value, later: Value) {
+    *earlier = later;
+}
+
+fn merge_objects(earlier: &mut Value, later: Value) {
+    match (earlier, later) {
+        (Value::Object(earlier), Value::Object(later)) => {
+            later.into_iter().for_each(|(key, value)| merge_objects(earlier.entry(key).or_insert(Value::Null), value));
+        }
+        (earlier, later) => *earlier = later,
+    }
+}
+
+/// The repeated keys of one document, and what becomes of them.
+struct Duplicates {
+    paths: Vec<String>,
+    repeat: Repeat,
 }
 
 /// The text with each unpaired `\uD800`..`\uDFFF` escape replaced, if it has any.
@@ -107,7 +138,7 @@ fn without_lone_surrogates(text: &str) -> Option<String> {
 struct Node<'a> {
     path: &'a Path<'a>,
     depth: usize,
-    duplicates: &'a mut Vec<String>,
+    duplicates: &'a mut Duplicates,
 }
 
 impl Node<'_> {
@@ -185,14 +216,14 @@ impl<'de> Visitor<'de> for Node<'_> {
 
 /// Kept out of the recursive visitor, whose stack frame must stay small.
 #[inline(never)]
-fn insert(members: &mut Map<String, Value>, key: String, value: Value, parent: &Path, duplicates: &mut Vec<String>) {
+fn insert(members: &mut Map<String, Value>, key: String, value: Value, parent: &Path, duplicates: &mut Duplicates) {
     match members.entry(key) {
         Entry::Vacant(entry) => {
             entry.insert(value);
         }
         Entry::Occupied(mut entry) => {
-            Path::Key(parent, entry.key()).report(duplicates);
-            entry.insert(value);
+            Path::Key(parent, entry.key()).report(&mut duplicates.paths);
+            (duplicates.repeat)(entry.get_mut(), value);
         }
     }
 }

@@ -6,9 +6,11 @@ pub mod json;
 mod normal;
 mod path;
 pub mod protobuf;
+mod strict;
 mod time;
 pub mod yaml;
 
 pub use catalog::{Builder, Catalog, Fact, Field, FieldSpec, Layout, ListType, Shape, Type, TypeId};
 pub use error::{Error, MAX_DEPTH, STACK_BYTES};
 pub use normal::{Report, apply_defaults, normalize};
+pub use time::parse_duration;

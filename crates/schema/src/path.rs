@@ -30,6 +30,20 @@ impl Path<'_> {
         note_once(reports, || self.to_string());
     }
 
+    /// Whether this path is spelled `text`. It compares from the end, and so mostly stops at once.
+    pub(crate) fn is(&self, text: &str) -> bool {
+        let rest = self.ancestors().try_fold(text, |text, step| match step {
+            Path::Root => Some(text),
+            Path::Field(Path::Root, _, name) | Path::Key(Path::Root, name) => text.strip_suffix(name),
+            Path::Field(_, _, name) | Path::Key(_, name) => text.strip_suffix(name)?.strip_suffix('.'),
+            Path::Index(_, index) => {
+                let (rest, digits) = text.strip_suffix(']')?.rsplit_once('[')?;
+                (digits.parse() == Ok(*index)).then_some(rest)
+            }
+        });
+        rest == Some("")
+    }
+
     /// The place as Go's decoder names it: the innermost struct, then the declared members that lead here.
     pub(crate) fn go_place(&self) -> String {
         let fields = self.ancestors().filter_map(|path| match path {

@@ -83,7 +83,7 @@ fn numbers<const N: usize>(text: &str, pattern: &str) -> Option<[i16; N]> {
 }
 
 /// Reads a duration such as `1h30m` or `-1.5s`, in nanoseconds.
-pub(crate) fn parse_duration(text: &str) -> Option<i64> {
+pub fn parse_duration(text: &str) -> Option<i64> {
     let mut rest = text.strip_prefix(['+', '-']).unwrap_or(text);
     if rest == "0" {
         return Some(0);

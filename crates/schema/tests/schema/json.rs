@@ -13,6 +13,28 @@ fn duplicates_are_reported_once_and_the_last_wins() {
 }
 
 #[test]
+fn a_typed_decode_adds_up_repeated_objects() {
+    let text = br#"{"a": {"b": {"x": 1}, "c": [1]}, "a": {"b": {"y": 2}, "c": [2]}}"#;
+    assert_eq!(json::decode_typed(text).unwrap().value, json!({"a": {"b": {"x": 1, "y": 2}, "c": [2]}}));
+    assert_eq!(json::decode(text).unwrap().value, json!({"a": {"b": {"y": 2}, "c": [2]}}));
+}
+
+#[test]
+fn strict_errors_follow_the_document() {
+    let text = br#"{"spec": {"zebra": {"a": 1, "a": 2}, "nodeName": "a", "nodeName": "b",
+        "containers": [{"name": "a"}, {"imag": "b"}]}, "apple": 1}"#;
+    let mut decoded = json::decode_typed(text).unwrap();
+    let report = normalize(ty("core.v1.Pod"), &mut decoded.value).unwrap();
+    let expected = [
+        r#"unknown field "spec.zebra""#,
+        r#"duplicate field "spec.nodeName""#,
+        r#"unknown field "spec.containers[1].imag""#,
+        r#"unknown field "apple""#,
+    ];
+    assert_eq!(report.strict_errors_in(text, &decoded.duplicates), expected);
+}
+
+#[test]
 fn broken_unicode_is_mended() {
     let cases: [(&[u8], &str); 3] = [
         (b"\"a\xffb\"", "a\u{FFFD}b"),
