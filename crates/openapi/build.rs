@@ -7,7 +7,7 @@ use std::{env, fs, io};
 use k8s_openapi::schemars::SchemaGenerator;
 
 /// What decides the contents of a document, beside the descriptions and the resources served.
-const INPUTS: [&str; 4] = ["../schema/catalog.tsv", "src/lib.rs", "src/models.rs", "src/paths.rs"];
+const INPUTS: [&str; 5] = ["../schema/catalog.tsv", "src/lib.rs", "src/models.rs", "src/paths.rs", "src/signposts.rs"];
 
 macro_rules! add_kinds {
     ($generator:ident; $($($module:ident)::+: $kinds:tt)*) => {$({
@@ -66,7 +66,7 @@ fn main() -> io::Result<()> {
         api::storage::v1beta1: [VolumeAttributesClass]
         api::storagemigration::v1beta1: [StorageVersionMigration]
         apiextensions_apiserver::pkg::apis::apiextensions::v1: [CustomResourceDefinition]
-        apimachinery::pkg::apis::meta::v1: [APIResourceList DeleteOptions Patch Status]
+        apimachinery::pkg::apis::meta::v1: [APIGroupList APIResourceList APIVersions DeleteOptions Patch Status]
         kube_aggregator::pkg::apis::apiregistration::v1: [APIService]
     }
 

@@ -3,6 +3,7 @@
 mod descriptions;
 mod models;
 mod paths;
+mod signposts;
 mod v2;
 
 use std::collections::BTreeMap;
@@ -51,7 +52,7 @@ pub struct Document {
 
 /// The documents for a set of resources.
 pub struct OpenApi {
-    /// By path below `/openapi/v3/`.
+    /// By path below `/openapi/v3/`. The paths above the group versions have no resources.
     group_versions: BTreeMap<String, GroupVersion>,
     index: OnceLock<Document>,
     v2_json: OnceLock<Document>,
@@ -68,7 +69,11 @@ impl OpenApi {
     /// Only sorts the resources by group version.
     pub fn new(resources: Vec<Resource>) -> OpenApi {
         let mut group_versions = BTreeMap::<_, GroupVersion>::new();
+        group_versions.extend(signposts::FIXED.map(|path| (path.to_owned(), GroupVersion::default())));
         for resource in resources {
+            if !resource.group.is_empty() {
+                group_versions.entry(format!("apis/{}", resource.group)).or_default();
+            }
             let path = match resource.group.as_str() {
                 "" => format!("api/{}", resource.version),
                 group => format!("apis/{group}/{}", resource.version),
@@ -82,7 +87,7 @@ impl OpenApi {
     pub fn index(&self) -> &Document {
         self.index.get_or_init(|| {
             let entries = self.group_versions.iter().map(|(path, group_version)| {
-                let url = format!("/openapi/v3/{path}?hash={}", hash(&group_version.resources));
+                let url = format!("/openapi/v3/{path}?hash={}", hash(&(path, &group_version.resources)));
                 (path.clone(), json!({ "serverRelativeURL": url }))
             });
             let bytes = to_bytes(&json!({ "paths": entries.collect::<Map<_, _>>() }));
@@ -90,13 +95,12 @@ impl OpenApi {
         })
     }
 
-    /// The answer to `/openapi/v3/PATH`, where `path` is `api/v1` or `apis/GROUP/VERSION`.
+    /// The answer to `/openapi/v3/PATH`, where `path` is one that the index lists.
     pub fn document(&self, path: &str) -> Option<&Document> {
         let GroupVersion { resources, document } = self.group_versions.get(path)?;
-        let first = resources.first()?;
         Some(document.get_or_init(|| {
-            let bytes = to_bytes(&build(path, (&first.group, &first.version), resources));
-            Document { bytes, hash: hash(resources) }
+            let bytes = to_bytes(&build(path, resources));
+            Document { bytes, hash: hash(&(path, resources)) }
         }))
     }
 
@@ -112,15 +116,14 @@ impl OpenApi {
     }
 
     fn build_v2(&self, encode: fn(&Value) -> Bytes) -> Document {
-        let documents = self.group_versions.iter().filter_map(|(path, GroupVersion { resources, .. })| {
-            resources.first().map(|first| build(path, (&first.group, &first.version), resources))
-        });
+        let documents = self.group_versions.iter().map(|(path, GroupVersion { resources, .. })| build(path, resources));
         let bytes = encode(&v2::merge(documents));
         Document { hash: hash(&bytes), bytes }
     }
 }
 
-fn build(root: &str, group_version: (&str, &str), resources: &[Resource]) -> Value {
+fn build(root: &str, resources: &[Resource]) -> Value {
+    let group_version = resources.first().map_or(("", "v1"), |first| (first.group.as_str(), first.version.as_str()));
     let bearer = json!({
         "type": "apiKey", "name": "authorization", "in": "header", "description": "Bearer Token authentication",
     });
@@ -131,9 +134,13 @@ fn build(root: &str, group_version: (&str, &str), resources: &[Resource]) -> Val
     });
     descriptions::with(|descriptions| {
         let mut models = Models::new(descriptions, group_version);
-        let mut paths = Paths::new(&mut models, root, group_version);
-        resources.iter().for_each(|resource| paths.add(resource));
-        document["paths"] = paths.finish().into();
+        document["paths"] = if resources.is_empty() {
+            signposts::paths(&mut models, root).into()
+        } else {
+            let mut paths = Paths::new(&mut models, root, group_version);
+            resources.iter().for_each(|resource| paths.add(resource));
+            paths.finish().into()
+        };
         document["components"]["schemas"] = models.finish().into();
     });
     document

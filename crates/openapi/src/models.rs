@@ -34,7 +34,13 @@ impl<'a> Models<'a> {
             self.schemas.insert(name.clone(), Value::Null);
             self.schemas[&name] = self.model(ty, &name);
         }
-        json!({ "$ref": format!("#/components/schemas/{name}") })
+        reference(&name)
+    }
+
+    /// Adds a model that the catalog lacks, and returns a reference to it.
+    pub fn define(&mut self, name: &str, model: Value) -> Value {
+        self.schemas.insert(name.to_owned(), model);
+        reference(name)
     }
 
     /// The description of a field of `ty`.
@@ -127,6 +133,10 @@ impl<'a> Models<'a> {
         set(&mut schema, "x-kubernetes-patch-merge-key", field.patch_merge_key());
         with_siblings_allowed(schema)
     }
+}
+
+fn reference(model: &str) -> Value {
+    json!({ "$ref": format!("#/components/schemas/{model}") })
 }
 
 /// Sets `key` if there is a value for it.

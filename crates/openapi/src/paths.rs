@@ -82,9 +82,7 @@ pub(crate) struct Paths<'a, 'm> {
 
 impl<'a, 'm> Paths<'a, 'm> {
     pub fn new(models: &'m mut Models<'a>, root: &str, (group, version): (&str, &str)) -> Self {
-        let group = if group.is_empty() { "core" } else { group.trim_end_matches(".k8s.io") };
-        let mut words = group.split(['.', '-']);
-        let group: String = words.next().into_iter().map(str::to_owned).chain(words.map(capitalized)).collect();
+        let group = group_tag(group);
         let (tag, id) = (format!("{group}_{version}"), capitalized(&group) + &capitalized(version));
         let mut this = Paths { models, root: format!("/{root}"), tag, id, paths: Map::new() };
         let responses = responses(&[200], media_types(false), &this.meta_schema("APIResourceList"));
@@ -145,9 +143,14 @@ impl<'a, 'm> Paths<'a, 'm> {
                 // The kind of exec, attach, port-forward and proxy is that of their query.
                 let with_path = subject.ty.field("path").map(|_| ("/{path}", "WithPath"));
                 for (path_suffix, id_suffix) in [("", "")].into_iter().chain(with_path) {
-                    let id = format!("connect{}{}{name}{id_suffix}", self.id, capitalized(action.method));
-                    let operation = self.stream(id, "connect", "*/*", subject.ty, subject);
-                    self.insert(&format!("{path}{path_suffix}"), action.method, operation, false);
+                    // A proxy also passes on the methods that have no verb of their own.
+                    let verbless =
+                        ["head", "options"].into_iter().filter(|_| with_path.is_some() && action.name == "get");
+                    for method in verbless.chain([action.method]) {
+                        let id = format!("connect{}{}{name}{id_suffix}", self.id, capitalized(method));
+                        let operation = self.stream(id, "connect", "*/*", subject.ty, subject);
+                        self.insert(&format!("{path}{path_suffix}"), method, operation, false);
+                    }
                 }
             } else {
                 self.operation(path, &action, name, subject);
@@ -218,7 +221,13 @@ impl<'a, 'm> Paths<'a, 'm> {
     }
 }
 
-fn meta(name: &str) -> Type<'static> {
+/// A group as one word: `core`, `rbacAuthorization`.
+pub(crate) fn group_tag(group: &str) -> String {
+    let mut words = if group.is_empty() { "core" } else { group.trim_end_matches(".k8s.io") }.split(['.', '-']);
+    words.next().into_iter().map(str::to_owned).chain(words.map(capitalized)).collect()
+}
+
+pub(crate) fn meta(name: &str) -> Type<'static> {
     Catalog::builtin().named("meta.k8s.io", "v1", name).expect("the catalog has every type of meta/v1")
 }
 
@@ -243,7 +252,7 @@ fn parameter_type(ty: Type<'_>) -> &'static str {
     }
 }
 
-fn media_types(watchable: bool) -> Vec<&'static str> {
+pub(crate) fn media_types(watchable: bool) -> Vec<&'static str> {
     let streams = ["application/json;stream=watch", protobuf::WATCH_MEDIA_TYPE].into_iter().filter(|_| watchable);
     ["application/json", "application/yaml", protobuf::MEDIA_TYPE].into_iter().chain(streams).collect()
 }
@@ -252,7 +261,7 @@ fn content<'a>(media_types: impl IntoIterator<Item = &'a str>, schema: &Value) -
     media_types.into_iter().map(|media_type| (media_type, json!({ "schema": schema }))).collect()
 }
 
-fn responses(codes: &[u16], media_types: Vec<&str>, schema: &Value) -> Value {
+pub(crate) fn responses(codes: &[u16], media_types: Vec<&str>, schema: &Value) -> Value {
     let content = content(media_types, schema);
     let mut responses = json!({ "401": { "description": "Unauthorized" } });
     for code in codes {

@@ -65,7 +65,7 @@ fn index_gives_each_hash_without_building_the_documents() {
     let api = served();
     let index = parse(api.index());
     assert!(api.group_versions.values().all(|group_version| group_version.document.get().is_none()));
-    for path in ["api/v1", "apis/apps/v1"] {
+    for path in ["api", "api/v1", "apis", "apis/apps", "apis/apps/v1", "version"] {
         let url = format!("/openapi/v3/{path}?hash={}", api.document(path).unwrap().hash);
         assert_eq!(index["paths"][path]["serverRelativeURL"], url);
     }
