@@ -6,6 +6,7 @@ mod error;
 mod files;
 mod kubeconfig;
 mod tls;
+mod unverified;
 
 pub use authority::{Authority, Identity};
 pub use cluster::ClusterPki;
@@ -13,3 +14,4 @@ pub use error::PkiError;
 pub use files::write_private;
 pub use kubeconfig::{Credentials, Kubeconfig};
 pub use tls::{ClientVerifier, Subject, client_config, server_config};
+pub use unverified::unverified_client_config;

@@ -1,7 +1,6 @@
 //! Probes over HTTP, HTTPS and gRPC. Each opens a connection of its own.
 
 use std::error::Error;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HOST, HeaderName, HeaderValue, LOCATION, TE, USER_AGENT};
@@ -9,10 +8,6 @@ use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Empty, Full, Limited};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
@@ -80,7 +75,11 @@ async fn fetch(uri: &Uri, own_headers: &[NameValue]) -> Result<Response<()>, Fau
     let host = authority.host().trim_matches(['[', ']']);
     let socket = TcpStream::connect((host, authority.port_u16().unwrap_or(if secure { 443 } else { 80 }))).await?;
     let io: Box<dyn Connection> = match secure {
-        true => Box::new(tls()?.connect(host.to_owned().try_into()?, socket).await?),
+        true => Box::new(
+            TlsConnector::from(keelson_pki::unverified_client_config()?)
+                .connect(host.to_owned().try_into()?, socket)
+                .await?,
+        ),
         false => Box::new(socket),
     };
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
@@ -120,53 +119,6 @@ pub async fn check_grpc(authority: &str, service: &str) -> Result<(), String> {
         Ok(answer) if answer == SERVING => Ok(()),
         Ok(_) => Err(format!("service unhealthy (the health check of {service:?} did not answer SERVING)")),
         Err(error) => Err(format!("failed to connect service {authority:?}: {error}")),
-    }
-}
-
-fn tls() -> Result<TlsConnector, rustls::Error> {
-    let builder =
-        ClientConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)).with_no_client_auth()).into())
-}
-
-/// As upstream, a probe asks only whether a server answers: nothing tells the node which certificate to expect.
-#[derive(Debug)]
-struct AnyServer;
-
-type Verified<T> = Result<T, rustls::Error>;
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Verified<ServerCertVerified> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Verified<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Verified<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        default_provider().signature_verification_algorithms.supported_schemes()
     }
 }
 
