@@ -4,8 +4,8 @@ use keelson_primitives::{FieldErrors, JsonExt, Status, names};
 use keelson_schema::Catalog;
 use serde_json::{Value, json};
 
-use crate::validation::{Walk, metadata};
-use crate::{Context, Resource};
+use crate::validation::{Walk, metadata, tags};
+use crate::{Context, Field, Resource};
 
 impl Resource {
     /// Fills in every default of the kind.
@@ -47,12 +47,12 @@ impl Resource {
             meta.when(self.qualified_finalizers).check(metadata::validate_finalizer_domains);
             self.strategy.validate(root, context);
         });
-        self.verdict(object, errors)
+        self.verdict(object, None, context, errors)
     }
 
     /// Checks a prepared change.
     pub fn validate_update(&self, object: &Value, old: &Value, context: Context) -> Result<(), Status> {
-        let errors = Walk::errors(object, |root| {
+        let rules = |root: Field| {
             let meta = root.field("metadata");
             metadata::validate(meta, self.namespaced, names::path_segment);
             metadata::validate_update(meta, old.at("metadata"));
@@ -61,8 +61,14 @@ impl Resource {
                 "" | "scale" => self.strategy.validate_update(root, old, context),
                 _ => self.strategy.validate_subresource(root, old, context),
             }
-        });
-        self.verdict(object, errors)
+        };
+        let old_rules = |root: Field| {
+            self.strategy.validate(root, context);
+            if context.subresource == "status" {
+                self.strategy.validate_subresource(root, &Value::Null, context);
+            }
+        };
+        self.verdict(object, Some(old), context, Walk::ratcheted_errors((object, rules), (old, old_rules)))
     }
 
     /// The warnings for a valid object. Writes through a subresource get none.
@@ -102,7 +108,15 @@ impl Resource {
         status
     }
 
-    fn verdict(&self, object: &Value, errors: FieldErrors) -> Result<(), Status> {
+    /// Adds what the catalog's tags find to the errors of the hand-written rules.
+    fn verdict(
+        &self,
+        object: &Value,
+        old: Option<&Value>,
+        context: Context,
+        mut errors: FieldErrors,
+    ) -> Result<(), Status> {
+        tags::validate(self, (object, old), context.gates, &mut errors);
         errors.into_result().map_err(|errors| Status::invalid(&self.qualified_kind(), object.name(), errors))
     }
 }

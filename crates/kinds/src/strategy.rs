@@ -12,6 +12,33 @@ pub struct Context<'a> {
     pub gates: &'a FeatureGates,
     /// The subresource that is written; empty for the object itself.
     pub subresource: &'a str,
+    /// The questions that only the server can answer.
+    pub request: &'a dyn Request,
+}
+
+/// What the few rules that depend on more than the object may ask about a request.
+pub trait Request: Sync {
+    /// A label of the object's namespace.
+    fn namespace_label(&self, key: &str) -> Option<String>;
+
+    /// The node that the requester runs on, if it is a service account whose token says so.
+    fn node(&self) -> Option<&str>;
+
+    /// Checks that the requester has a further permission, and otherwise says why not.
+    fn authorize(&self, permission: Permission) -> Result<(), String>;
+}
+
+/// A permission on the requested resource, for the request's own verb.
+#[derive(Clone, Copy, Default)]
+pub struct Permission<'a> {
+    /// What comes before the verb, such as `arbitrary-node:`.
+    pub verb_prefix: &'a str,
+    /// The subresource, which need not be served.
+    pub subresource: &'a str,
+    /// The namespace; empty for all.
+    pub namespace: &'a str,
+    /// The name; empty for all.
+    pub name: &'a str,
 }
 
 impl Context<'_> {
@@ -59,8 +86,18 @@ pub trait Strategy: Sync {
         None
     }
 
+    /// The only paths that a write through `subresource` can change, unless empty. `*` stands for any item.
+    fn only_fields(&self, _subresource: &str) -> &'static [&'static str] {
+        &[]
+    }
+
     /// The seconds that the object gets to end when it is deleted; `None` if the kind has no graceful deletion.
     fn grace_period_seconds(&self, _object: &Value, _requested: Option<i64>) -> Option<i64> {
+        None
+    }
+
+    /// Why the object of this name may never be deleted.
+    fn refuse_deletion(&self, _name: &str) -> Option<&'static str> {
         None
     }
 

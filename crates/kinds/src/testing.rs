@@ -4,10 +4,27 @@ use keelson_primitives::{FeatureGates, JsonExt, Status, time};
 use keelson_schema::Catalog;
 use serde_json::{Value, json};
 
-use crate::{Context, Resource};
+use crate::{Context, Permission, Request, Resource};
 
 /// A JSON pointer, the value to put there, and the faults expected, as `path Cause`.
 pub type Case<'a> = (&'a str, Value, &'a [&'a str]);
+
+/// A requester who may do anything, in a namespace without labels.
+pub struct Administrator;
+
+impl Request for Administrator {
+    fn namespace_label(&self, _: &str) -> Option<String> {
+        None
+    }
+
+    fn node(&self) -> Option<&str> {
+        None
+    }
+
+    fn authorize(&self, _: Permission) -> Result<(), String> {
+        Ok(())
+    }
+}
 
 fn normalize(resource: &Resource, object: &mut Value) {
     let ty = Catalog::builtin().kind(resource.group, resource.version, resource.kind).unwrap();
@@ -15,7 +32,7 @@ fn normalize(resource: &Resource, object: &mut Value) {
 }
 
 fn write(resource: &Resource, mut object: Value, old: Option<&Value>, subresource: &str) -> Result<Value, Status> {
-    let context = Context { gates: &FeatureGates::default(), subresource };
+    let context = Context { gates: &FeatureGates::default(), subresource, request: &Administrator };
     normalize(resource, &mut object);
     resource.default(&mut object);
     match old {
@@ -71,7 +88,7 @@ fn check(cases: &[Case], base: &Value, write: impl Fn(Value) -> Result<Value, St
     for (pointer, value, expected) in cases {
         let causes = write(with(base, pointer, value.clone())).err().and_then(|s| s.details).unwrap_or_default().causes;
         let mut found: Vec<_> =
-            causes.iter().map(|c| format!("{} {}", c.field, &c.reason["FieldValue".len()..])).collect();
+            causes.iter().map(|c| format!("{} {}", c.field, c.reason.trim_start_matches("FieldValue"))).collect();
         found.sort();
         found.dedup();
         assert_eq!(found, *expected, "{pointer} = {value}");
@@ -91,7 +108,11 @@ pub fn check_updates(resource: &Resource, old: &Value, subresource: &str, cases:
 
 /// The warnings for creating an object.
 pub fn warnings(resource: &Resource, object: Value) -> Vec<String> {
-    resource.warnings(&create(resource, object), None, Context { gates: &FeatureGates::default(), subresource: "" })
+    resource.warnings(
+        &create(resource, object),
+        None,
+        Context { gates: &FeatureGates::default(), subresource: "", request: &Administrator },
+    )
 }
 
 /// The cells of an object's row, at five past midnight on 2026-01-01, joined by `|`.

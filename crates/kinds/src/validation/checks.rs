@@ -54,6 +54,17 @@ impl<'a> Field<'a> {
         self.format(names::qualified_name)
     }
 
+    /// The string must be a domain, a slash and a path, such as `acme.io/foo`.
+    pub fn domain_prefixed_path(self) -> Self {
+        let is_path_letter = |letter: char| letter.is_ascii_alphanumeric() || "/-._~%!$&'()*+,;=:".contains(letter);
+        match self.str().split_once('/').filter(|(domain, path)| !domain.is_empty() && !path.is_empty()) {
+            Some((domain, path)) => self
+                .text_format(domain, names::dns_subdomain)
+                .must(path.chars().all(is_path_letter), "must have only the characters of a URL's path"),
+            None => self.require("").must(false, r#"must be a domain-prefixed path (such as "acme.io/foo")"#),
+        }
+    }
+
     /// The string must be one of these.
     pub fn one_of(self, supported: &[&str]) -> Self {
         self.when(!supported.contains(&self.str())).not_supported(supported);
@@ -159,6 +170,15 @@ impl<'a> Field<'a> {
         let first = set.next();
         set.for_each(|(_, extra)| extra.forbidden(&format!("may not specify more than 1 {what}")));
         first
+    }
+
+    /// If this map of annotations has the key, its value must be a JSON list of objects that pass the rules.
+    pub fn embedded(self, key: &'a str, rules: impl FnOnce(Field)) {
+        let Some(text) = self.value[key].as_str().filter(|text| !text.is_empty()) else { return };
+        match serde_json::from_str::<Option<Vec<serde_json::Map<String, Value>>>>(text) {
+            Ok(items) => rules(self.member(key).holding(&items.into())),
+            Err(error) => self.invalid_value(key, &error.to_string()),
+        }
     }
 
     /// The string must be a path with no `..` in it.

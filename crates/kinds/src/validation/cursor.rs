@@ -2,8 +2,10 @@
 
 use std::cell::RefCell;
 
-use keelson_primitives::{FieldErrors, FieldPath, JsonExt};
+use keelson_primitives::{FieldError, FieldErrorKind, FieldErrors, FieldPath, JsonExt};
 use serde_json::Value;
+
+use super::ratchet::{Findings, Ratchet};
 
 /// One pass over an object: the places visited, and what was found.
 #[derive(Default)]
@@ -11,7 +13,7 @@ pub struct Walk {
     /// Every place that a cursor has descended from, with the index of its parent. Paths are spelled out from
     /// this only when there is something to report.
     trail: RefCell<Vec<(usize, Step<Box<str>>)>>,
-    errors: RefCell<FieldErrors>,
+    findings: RefCell<Findings>,
     warnings: RefCell<Vec<String>>,
 }
 
@@ -40,7 +42,11 @@ impl<Key> Step<Key> {
 impl Walk {
     /// Runs rules on an object and returns their errors.
     pub fn errors(object: &Value, rules: impl FnOnce(Field)) -> FieldErrors {
-        Self::run(object, rules).errors.into_inner()
+        Self::findings(object, rules).errors
+    }
+
+    pub(super) fn findings(object: &Value, rules: impl FnOnce(Field)) -> Findings {
+        Self::run(object, rules).findings.into_inner()
     }
 
     /// Runs rules on an object and returns their warnings.
@@ -51,7 +57,7 @@ impl Walk {
     fn run(value: &Value, rules: impl FnOnce(Field)) -> Self {
         // Room for an ordinary pod, so that a valid object costs this one allocation.
         let walk = Self { trail: Vec::with_capacity(256).into(), ..Self::default() };
-        rules(Field { value, walk: Some(&walk), parent: 0, step: Step::Root });
+        rules(Field { value, walk: Some(&walk), parent: 0, step: Step::Root, ratchet: None });
         walk
     }
 }
@@ -68,6 +74,7 @@ pub struct Field<'a> {
     walk: Option<&'a Walk>,
     parent: usize,
     step: Step<&'a str>,
+    ratchet: Option<Ratchet>,
 }
 
 impl std::ops::Deref for Field<'_> {
@@ -166,6 +173,11 @@ impl<'a> Field<'a> {
         self.when(self.is_live() && self.value != old)
     }
 
+    /// Marks the faults found here and below as breaking a rule that an old object is excused from.
+    pub(crate) fn ratcheted(self, rule: Ratchet) -> Self {
+        Self { ratchet: Some(rule), ..self }
+    }
+
     /// Runs rules on this value, unless the cursor is muted.
     pub fn check(self, rules: impl FnOnce(Self)) -> Self {
         if self.is_live() {
@@ -178,7 +190,7 @@ impl<'a> Field<'a> {
         let Some(walk) = self.walk else { return Self { value, ..self } };
         let mut trail = walk.trail.borrow_mut();
         trail.push((self.parent, self.step.map(|&key| key.into())));
-        Self { value, walk: self.walk, parent: trail.len() - 1, step }
+        Self { value, parent: trail.len() - 1, step, ..self }
     }
 }
 
@@ -221,7 +233,7 @@ impl<'a> Field<'a> {
 
     /// Runs rules on this value and tells whether they found nothing.
     pub fn passes(self, rules: impl FnOnce(Self)) -> bool {
-        let count = || self.walk.map(|walk| walk.errors.borrow().len());
+        let count = || self.walk.map(|walk| walk.findings.borrow().errors.len());
         let before = count();
         self.check(rules).is_live() && count() == before
     }
@@ -265,6 +277,12 @@ impl Field<'_> {
         self.report(|errors, path| errors.invalid(path, shown, detail));
     }
 
+    /// The value has another type or format than its schema asks for.
+    pub fn wrong_type(self, detail: &str) {
+        let (kind, value) = (FieldErrorKind::TypeInvalid, Some(self.value.clone()));
+        self.report(|errors, path| errors.push(FieldError { path, kind, value, detail: detail.to_owned() }));
+    }
+
     /// The value is not allowed here.
     pub fn forbidden(self, detail: &str) {
         self.report(|errors, path| errors.forbidden(path, detail));
@@ -295,6 +313,12 @@ impl Field<'_> {
         self.report(|errors, path| errors.too_many(path, self.len(), max));
     }
 
+    /// The value is too malformed for a rule to be checked.
+    pub fn internal(self, detail: &str) {
+        let kind = FieldErrorKind::Internal;
+        self.report(|errors, path| errors.push(FieldError { path, kind, value: None, detail: detail.to_owned() }));
+    }
+
     /// The value is allowed, but probably a mistake.
     pub fn warn(self, message: &str) {
         if let Some(walk) = self.walk {
@@ -306,7 +330,9 @@ impl Field<'_> {
 
     fn report(self, add: impl FnOnce(&mut FieldErrors, FieldPath)) {
         if let Some(walk) = self.walk {
-            add(&mut walk.errors.borrow_mut(), self.path());
+            let Findings { errors, ratcheted } = &mut *walk.findings.borrow_mut();
+            ratcheted.extend(self.ratchet.map(|rule| (errors.len(), rule)));
+            add(errors, self.path());
         }
     }
 }

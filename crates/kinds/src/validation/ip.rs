@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Field;
+use super::{Field, Ratchet};
 use crate::Context;
 
 const NOT_AN_ADDRESS: &str = "must be a valid IP address, (e.g. 10.9.8.7 or 2001:db8::ffff)";
@@ -58,7 +58,7 @@ impl Field<'_> {
     pub fn legacy_ip(self, context: Context) -> Option<IpAddr> {
         let address = parse(self.str());
         let fault = address.map_or(Some(NOT_AN_ADDRESS), |_| ambiguity(self.str()).filter(|_| is_strict(context)));
-        fault.inspect(|fault| self.invalid(fault)).map_or(address, |_| None)
+        fault.inspect(|fault| self.ratcheted(Ratchet::AmbiguousAddress).invalid(fault)).map_or(address, |_| None)
     }
 
     /// The string must be an address in canonical form. Returns it if it is.
@@ -73,7 +73,9 @@ impl Field<'_> {
         let range = parse_range(text);
         let fault =
             range.map_or(Some(NOT_A_RANGE), |range| range_ambiguity(text, range).filter(|_| is_strict(context)));
-        fault.inspect(|fault| self.invalid_value(text, fault)).map_or(range, |_| None)
+        fault
+            .inspect(|fault| self.ratcheted(Ratchet::AmbiguousAddress).invalid_value(text, fault))
+            .map_or(range, |_| None)
     }
 
     /// The string must be a range in canonical form.
@@ -86,6 +88,44 @@ impl Field<'_> {
             }
             None => {}
         }
+    }
+
+    /// This list, whose items are `texts`, must have at most one `what` (`IP` or `CIDR`) of each family.
+    pub fn dual_stack<'t>(self, texts: impl Iterator<Item = &'t str> + Clone, what: &str) {
+        let is_readable = |text| if what == "CIDR" { parse_range(text).is_some() } else { parse(text).is_some() };
+        let is_unreadable = self.len() > 1 && !texts.clone().all(is_readable);
+        self.when(is_unreadable).internal("failed to check for dual stack");
+        if is_unreadable || !one_per_family(texts) {
+            self.invalid(&format!("may specify no more than one {what} for each IP family"));
+        }
+    }
+
+    /// Warns if the string is an address in any but its canonical form.
+    pub fn warn_of_ip(self) {
+        let text = self.str();
+        match parse(text).map(|address| address.to_string()).filter(|canonical| canonical != text) {
+            Some(canonical) if ambiguity(text).is_some() => {
+                self.warn(&format!("non-standard IP address {text:?} is invalid: use {canonical:?}"));
+            }
+            Some(canonical) => {
+                self.warn(&format!("IPv6 address {text:?} should be in RFC 5952 canonical format ({canonical:?})"));
+            }
+            None => {}
+        }
+    }
+
+    /// Warns if the string is a range in any but its canonical form.
+    pub fn warn_of_range(self) {
+        let text = self.str().trim();
+        let Some(range) = parse_range(text).filter(|range| range.trunc().to_string() != text) else { return };
+        let (canonical, single) = (range.trunc(), IpNet::from(range.addr()));
+        self.warn(&if canonical != range {
+            format!("CIDR value {text:?} is ambiguous in this context (should be \"{canonical}\" or \"{single}\"?)")
+        } else if range_ambiguity(text, range).is_some() {
+            format!("non-standard CIDR value {text:?} is invalid: use \"{canonical}\"")
+        } else {
+            format!("IPv6 CIDR value {text:?} should be in RFC 5952 canonical format (\"{canonical}\")")
+        });
     }
 
     /// The address, which this field holds, must be one that traffic from other machines can be sent to.

@@ -2,9 +2,14 @@
 
 mod checks;
 mod cursor;
+pub mod expression;
 pub mod ip;
 pub mod metadata;
+mod ratchet;
 pub mod selector;
+pub mod tags;
+pub mod webhook;
 
 pub use checks::Seen;
 pub use cursor::{Field, Walk};
+pub use ratchet::Ratchet;

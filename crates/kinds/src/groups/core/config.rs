@@ -3,6 +3,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use keelson_primitives::{JsonExt, names};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use serde_json::Value;
 
 use crate::defaults::Defaults;
@@ -90,6 +93,25 @@ impl Strategy for Secret {
         validate_still_immutable(secret.keeps("type", old), old);
         self.validate(secret, context);
     }
+
+    fn warn(&self, secret: Field, _: &Value) {
+        if secret.str_at("type") == "kubernetes.io/tls" {
+            let [certificate, key] =
+                ["tls.crt", "tls.key"].map(|name| BASE64.decode(secret["data"][name].str_at("")).unwrap_or_default());
+            check_key_pair(&certificate, &key).unwrap_or_else(|fault| secret.warn(&format!("tls: {fault}")));
+        }
+    }
+}
+
+/// A key that cannot be loaded passes: it may be of a size or curve that only other programs support.
+fn check_key_pair(certificate: &[u8], key: &[u8]) -> Result<(), &'static str> {
+    let certificate =
+        CertificateDer::from_pem_slice(certificate).or(Err("failed to find any PEM data in certificate input"))?;
+    let key = PrivateKeyDer::from_pem_slice(key).or(Err("failed to find any PEM data in key input"))?;
+    match CertifiedKey::from_der(vec![certificate], key, &rustls::crypto::aws_lc_rs::default_provider()) {
+        Err(rustls::Error::InconsistentKeys(_)) => Err("private key does not match public key"),
+        _ => Ok(()),
+    }
 }
 
 /// Checks the keys of a map, and returns the size of its values.
@@ -130,6 +152,22 @@ mod tests {
             ("/immutable",         json!(false), &["immutable Forbidden"]),
             ("/metadata/labels/a", json!("b"),   &[]),
         ]);
+    }
+
+    #[test]
+    fn a_tls_secret_without_a_matching_pair_gets_a_warning() {
+        let warnings = |certificate: &str, key: &str| {
+            let data = json!({"tls.crt": certificate, "tls.key": key});
+            crate::testing::warnings(&SECRETS, json!({"type": "kubernetes.io/tls", "stringData": data}))
+        };
+        let [own, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["a.io".to_owned()]).unwrap());
+        let certificate = own.cert.pem();
+        assert!(warnings(&certificate, &own.signing_key.serialize_pem()).is_empty());
+        assert_eq!(
+            warnings(&certificate, &other.signing_key.serialize_pem()),
+            ["tls: private key does not match public key"]
+        );
+        assert_eq!(warnings(&certificate, "?"), ["tls: failed to find any PEM data in key input"]);
     }
 
     #[test]

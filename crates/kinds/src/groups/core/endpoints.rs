@@ -64,6 +64,13 @@ impl Strategy for Endpoints {
     fn validate_update(&self, endpoints: Field, old: &Value, context: Context) {
         self.validate(endpoints.when(endpoints.at("subsets") != old.at("subsets")), context);
     }
+
+    fn warn(&self, endpoints: Field, _: &Value) {
+        for subset in endpoints.each("subsets") {
+            let addresses = subset.each("addresses").chain(subset.each("notReadyAddresses"));
+            addresses.for_each(|address| address.field("ip").warn_of_ip());
+        }
+    }
 }
 
 #[cfg(test)]

@@ -7,16 +7,19 @@ use serde_json::Value;
 
 use super::resource_list;
 use crate::defaults::{Defaults, sync_with_list};
-use crate::validation::{Seen, ip};
+use crate::validation::Seen;
 use crate::{Column, Context, Field, Resource, SelectableField, Strategy, Subresource, table};
 
 /// What a taint can do to pods.
 pub const TAINT_EFFECTS: &[&str] = &["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
+/// Where taints were kept before there was a field for them.
+const TAINTS_ANNOTATION: &str = "scheduler.alpha.kubernetes.io/taints";
+
 pub const RESOURCE: Resource = Resource {
     namespaced: false,
     short_names: &["no"],
-    subresources: &[Subresource::STATUS],
+    subresources: &[Subresource::proxy("NodeProxyOptions"), Subresource::STATUS],
     keeps_status_on_create: true,
     selectable_fields: &[SelectableField::at(&["spec.unschedulable"]).or("false")],
     columns: &[
@@ -86,13 +89,15 @@ impl Strategy for Node {
 
     fn validate(&self, node: Field, context: Context) {
         validate_taints(node.field("spec.taints").rooted_at("metadata.taints"));
+        node.optional("metadata.annotations").embedded(TAINTS_ANNOTATION, validate_taints);
+        node.optional("metadata.annotations").check(validate_avoided_pods);
         for list in [node.field("status.capacity"), node.field("status.allocatable")] {
             list.value.entries_at("").for_each(|(name, _)| resource_list::validate_amount(name, list.member(name)));
         }
         node.optional("status.nodeInfo.swap.capacity").rooted_at("status.nodeSwapStatus.capacity").positive();
         let ranges = node.optional("spec.podCIDRs");
         ranges.items().for_each(|range| _ = range.legacy_range(range.str(), context));
-        ranges.must(ip::one_per_family(ranges.strings_at("")), "may specify no more than one CIDR for each IP family");
+        ranges.dual_stack(ranges.strings_at(""), "CIDR");
     }
 
     fn validate_update(&self, node: Field, old: &Value, context: Context) {
@@ -115,6 +120,22 @@ impl Strategy for Node {
 
     fn warn(&self, node: Field, _: &Value) {
         node.optional("spec.externalID").warn("this field is deprecated, and is unused by Kubernetes");
+        node.each("spec.podCIDRs").for_each(Field::warn_of_range);
+    }
+}
+
+/// Each entry of the annotation must name the controller whose pods should keep away.
+fn validate_avoided_pods(annotations: Field) {
+    const KEY: &str = "scheduler.alpha.kubernetes.io/preferAvoidPods";
+    let Some(text) = annotations[KEY].as_str().filter(|text| !text.is_empty()) else { return };
+    let parsed = match serde_json::from_str::<Option<serde_json::Map<String, Value>>>(text) {
+        Ok(members) => Value::from(members),
+        Err(error) => return annotations.field("AvoidPods").invalid_value(KEY, &error.to_string()),
+    };
+    for entry in annotations.member(KEY).holding(parsed.at("preferAvoidPods")).items() {
+        let controller = entry.field("podSignature.podController").renamed("PodSignature").require_set("");
+        let is_controller = controller.field("controller").renamed("PodController.Controller");
+        is_controller.must(controller.bool_at("controller"), "must point to a controller");
     }
 }
 

@@ -3,12 +3,13 @@
 use keelson_primitives::{JsonExt, Quantity, names};
 
 use crate::Field;
+use crate::validation::Ratchet;
 
 /// The prefix of the resources that are pages of one size, such as `hugepages-2Mi`.
 pub const HUGE_PAGES: &str = "hugepages-";
 
 /// Resources that count objects, and so have no fractions.
-const COUNTED: &[&str] = &[
+pub const COUNTED: &[&str] = &[
     "pods",
     "resourcequotas",
     "services",
@@ -66,7 +67,9 @@ pub fn validate_requirements(requirements: Field, validate_name: fn(&str, Field)
             has_huge_pages = true;
             let page = Quantity::parse(page).ok().filter(|page| page.is_integer() && page.value() > 0);
             if page.is_none_or(|page| amount.quantity().value() % page.value() != 0) {
-                amount.invalid(&format!("{} is not positive integer multiple of {name}", amount.str()));
+                amount
+                    .ratcheted(Ratchet::IndivisibleHugePages)
+                    .invalid(&format!("{} is not positive integer multiple of {name}", amount.str()));
             }
         }
     }

@@ -21,14 +21,20 @@ pub const RESOURCE: Resource = Resource {
 struct ServiceCidr;
 
 impl Strategy for ServiceCidr {
+    fn prepare_create(&self, object: &mut Value, context: Context) {
+        if context.gates.enabled("ServiceCIDRStatusFieldWiping") {
+            object.ensure_object("status").clear();
+        }
+    }
+
     fn validate(&self, object: Field, _: Context) {
         let ranges = object.field("spec.cidrs").require("at least one CIDR required");
         if ranges.len() > 2 {
             return ranges.invalid("may only hold up to 2 values");
         }
-        ranges.items().for_each(Field::canonical_range);
+        let well_formed = ranges.passes(|ranges| ranges.items().for_each(Field::canonical_range));
         let rule = "may specify no more than one IP for each IP family, i.e 192.168.0.0/24 and 2001:db8::/64";
-        ranges.must(ip::one_per_family(ranges.strings_at("")), rule);
+        ranges.when(well_formed).must(ip::one_per_family(ranges.strings_at("")), rule);
     }
 
     fn validate_update(&self, object: Field, old: &Value, context: Context) {

@@ -3,24 +3,36 @@
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
-use super::all_containers;
-use crate::Field;
+use super::{all_containers, scheduling};
+use crate::validation::Ratchet;
+use crate::{Context, Field};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
+const TOLERATIONS: &str = "scheduler.alpha.kubernetes.io/tolerations";
 const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 pub const SECCOMP_OF_POD: &str = "seccomp.security.alpha.kubernetes.io/pod";
 pub const SECCOMP_OF_CONTAINER: &str = "container.seccomp.security.alpha.kubernetes.io/";
 pub const APP_ARMOR_OF_CONTAINER: &str = "container.apparmor.security.beta.kubernetes.io/";
 
+/// Whether the pod only reflects one that a node runs from a file of its own.
+pub fn is_mirror(pod: &Value) -> bool {
+    pod.annotation(MIRROR).is_some()
+}
+
 /// Checks the annotations of a pod or template.
-pub fn validate(annotations: Field, spec: Field) {
+pub fn validate(annotations: Field, spec: Field, context: Context) {
+    annotations.embedded(TOLERATIONS, |tolerations| {
+        tolerations.items().for_each(|toleration| scheduling::validate_toleration(toleration, context.gates));
+    });
     for (key, entry) in annotations.entries() {
         let value = entry.str();
         if key == MIRROR {
             entry.must(spec.has("nodeName"), "must set spec.nodeName if mirror pod annotation is set");
         } else if key == DELETION_COST {
             let plain = value == "0" || !value.starts_with(['+', '0']);
-            entry.must(plain && value.parse::<i32>().is_ok(), "must be a 32bit integer");
+            entry
+                .ratcheted(Ratchet::DeletionCost)
+                .must(plain && value.parse::<i32>().is_ok(), "must be a 32bit integer");
         } else if key == SECCOMP_OF_POD || key.starts_with(SECCOMP_OF_CONTAINER) {
             let entry = annotations.member(key);
             match value.strip_prefix("localhost/") {

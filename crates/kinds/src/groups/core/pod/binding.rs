@@ -4,13 +4,28 @@ use keelson_primitives::{FeatureGates, JsonExt, Status, time};
 use serde_json::{Value, json};
 
 use crate::validation::Walk;
+use crate::{Context, Field, Resource, Strategy};
+
+/// The older way to the subresource. Nothing is stored under it.
+pub const BINDINGS: Resource =
+    Resource { verbs: &["create"], ..Resource::new(("", "v1"), "Binding", "bindings", &Binding) };
+
+struct Binding;
+
+impl Strategy for Binding {
+    fn validate(&self, binding: Field, _: Context) {
+        validate_target(binding);
+    }
+}
+
+fn validate_target(binding: Field) {
+    binding.optional("target.kind").one_of(&["Node"]);
+    binding.required("target.name");
+}
 
 /// Checks a Binding.
 pub fn validate_binding(binding: &Value) -> Result<(), Status> {
-    let errors = Walk::errors(binding, |binding| {
-        binding.optional("target.kind").one_of(&["Node"]);
-        binding.required("target.name");
-    });
+    let errors = Walk::errors(binding, validate_target);
     errors.into_result().map_err(|errors| Status::invalid("Binding", binding.name(), errors))
 }
 

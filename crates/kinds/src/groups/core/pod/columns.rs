@@ -25,10 +25,6 @@ pub const COLUMNS: &[Column] = &[
     Column::text("Readiness Gates", "Readiness gates that are open, out of all.", readiness_gates).wide(),
 ];
 
-fn is_true(pod: &Value, condition: &str) -> bool {
-    table::condition(pod, condition).str_at("status") == "True"
-}
-
 fn is_sidecar_status(pod: &Value, status: &Value) -> bool {
     pod.items_at("spec.initContainers").iter().any(|c| c.at("name") == status.at("name") && is_sidecar(c))
 }
@@ -46,7 +42,7 @@ fn reached(pod: &Value) -> (&[Value], &[Value]) {
     let (init, main) = (pod.items_at("status.initContainerStatuses"), pod.items_at("status.containerStatuses"));
     match pending_init_container(pod) {
         None => (init, main),
-        Some(index) => (&init[..=index], if is_true(pod, "Initialized") { main } else { &[] }),
+        Some(index) => (&init[..=index], if table::is_true(pod, "Initialized") { main } else { &[] }),
     }
 }
 
@@ -110,7 +106,7 @@ fn status(pod: &Value) -> String {
     let serving = main.iter().any(is_serving);
     let failure = main.iter().filter(|status| status.int_at("state.terminated.exitCode") != 0).find_map(stop_reason);
     match failure {
-        _ if serving && is_true(pod, "Ready") => "Running".to_owned(),
+        _ if serving && table::is_true(pod, "Ready") => "Running".to_owned(),
         Some(failure) => failure,
         None if serving => "NotReady".to_owned(),
         None => reason,
@@ -119,7 +115,7 @@ fn status(pod: &Value) -> String {
 
 fn restarts(pod: &Value, now: Timestamp) -> String {
     let (init, main) = reached(pod);
-    let initializing = pending_init_container(pod).is_some() && !is_true(pod, "Initialized");
+    let initializing = pending_init_container(pod).is_some() && !table::is_true(pod, "Initialized");
     let counted = init.iter().filter(|status| initializing || is_sidecar_status(pod, status)).chain(main);
     let count: i64 = counted.clone().map(|status| status.int_at("restartCount")).sum();
     // Times in normal form sort as text.
@@ -135,7 +131,7 @@ fn readiness_gates(pod: &Value) -> String {
         [] => "<none>".to_owned(),
         gates => format!(
             "{}/{}",
-            gates.iter().filter(|gate| is_true(pod, gate.str_at("conditionType"))).count(),
+            gates.iter().filter(|gate| table::is_true(pod, gate.str_at("conditionType"))).count(),
             gates.len()
         ),
     }

@@ -6,7 +6,7 @@ use super::probes::{self, PROBES};
 use super::spec::Scope;
 use super::{environment, is_sidecar, mounts, resources, security};
 use crate::Field;
-use crate::validation::Seen;
+use crate::validation::{Ratchet, Seen};
 
 /// When an image is pulled.
 pub const PULL_POLICIES: &[&str] = &["Always", "IfNotPresent", "Never"];
@@ -19,27 +19,23 @@ pub fn validate(spec: Field, scope: &Scope) {
         container.field("name").unique(&mut names);
         validate_host_ports(container, &mut host_ports);
         probes::validate(container, scope);
-        if scope.context.gates.enabled("ContainerRestartRules") {
-            validate_restart_rules(container, scope);
-        } else {
-            container.optional("restartPolicy").forbidden("may not be set for non-init containers");
-        }
+        validate_restart_rules(container, scope);
     }
     for container in spec.each("initContainers") {
         validate_common(container, scope);
         container.field("name").unless_empty().unique(&mut names);
         // Init containers run one at a time, so they may share a port.
         validate_host_ports(container, &mut Seen::new());
-        if scope.context.gates.enabled("ContainerRestartRules") {
-            validate_restart_rules(container, scope);
-        } else {
-            container.optional("restartPolicy").one_of(&["Always"]);
-        }
+        validate_restart_rules(container, scope);
         if is_sidecar(&container) {
             probes::validate(container, scope);
         } else {
             for name in PROBES.into_iter().chain(["lifecycle"]) {
                 container.optional(name).forbidden("may not be set for init containers without restartPolicy=Always");
+            }
+            for policy in container.each("resizePolicy").map(|policy| policy.field("restartPolicy")) {
+                let rule = "must not be set to 'RestartContainer' for non-sidecar initContainers";
+                policy.ratcheted(Ratchet::InitContainerResizeRestart).must(policy.str() != "RestartContainer", rule);
             }
         }
     }
@@ -92,7 +88,11 @@ fn validate_restart_rules(container: Field, scope: &Scope) {
     container.optional("restartPolicy").one_of(&["Always", "Never", "OnFailure"]);
     let restart_all = scope.context.gates.enabled("RestartAllContainersOnContainerExits");
     for rule in rules.max_items(20).items() {
-        rule.field("action").one_of(if restart_all { &["Restart", "RestartAllContainers"] } else { &["Restart"] });
+        rule.field("action").ratcheted(Ratchet::RestartAction).one_of(if restart_all {
+            &["Restart", "RestartAllContainers"]
+        } else {
+            &["Restart"]
+        });
         let codes = rule.field("exitCodes").require_set("must be specified");
         codes.field("operator").one_of(&["In", "NotIn"]);
         codes.optional("values").max_items(255);

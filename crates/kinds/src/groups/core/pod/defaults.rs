@@ -93,7 +93,8 @@ fn default_value_source(source: &mut Value) {
         .within("fileKeyRef", |reference| _ = reference.or_set("optional", false));
 }
 
-fn default_volume(volume: &mut Value) {
+/// Fills in the defaults of the source in a pod's volume, or in the spec of a PersistentVolume.
+pub fn default_volume(volume: &mut Value) {
     let sources = volume.ensure_object("");
     if sources.keys().all(|key| key == "name") {
         sources.insert("emptyDir".to_owned(), json!({}));

@@ -3,7 +3,7 @@
 use keelson_primitives::JsonExt;
 use serde_json::Value;
 
-use super::{CONTAINER_LISTS, STATUS_LISTS};
+use super::{CONTAINER_LISTS, STATUS_LISTS, is_sidecar};
 use crate::Context;
 
 /// A gate, the lists to descend through, and the field in their items.
@@ -34,7 +34,24 @@ const IN_STATUS: &[Gated] = &[
 /// Drops the gated fields of the pod template at `path`, unless `old` (`null` on create) already uses them.
 pub fn drop_gated_template_fields(object: &mut Value, old: &Value, path: &str, context: Context) {
     if let Some(spec) = object.at_mut(path).and_then(|template| template.at_mut("spec")) {
-        drop_gated(IN_SPEC, spec, old.at(path).at("spec"), context);
+        let old = old.at(path).at("spec");
+        drop_gated(IN_SPEC, spec, old, context);
+        if !context.gates.enabled("ContainerRestartRules") {
+            drop_restart_policies(spec, old);
+        }
+    }
+}
+
+/// Leaves only the policy that makes an init container a sidecar.
+fn drop_restart_policies(spec: &mut Value, old: &Value) {
+    let is_gated = |list, container: &Value| {
+        container.has("restartPolicy") && !(list == "initContainers" && is_sidecar(container))
+    };
+    if !CONTAINER_LISTS.iter().any(|list| old.items_at(list).iter().any(|container| is_gated(*list, container))) {
+        for list in CONTAINER_LISTS {
+            let gated = spec.items_at_mut(list).iter_mut().filter(|container| is_gated(list, container));
+            gated.for_each(|container| _ = container.remove_at("restartPolicy"));
+        }
     }
 }
 

@@ -6,10 +6,13 @@ mod columns;
 mod containers;
 mod defaults;
 mod environment;
+mod ephemeral;
 mod gated;
 mod mounts;
+mod overlaps;
 mod prepare;
 mod probes;
+mod resize;
 mod resources;
 mod scheduling;
 mod security;
@@ -24,10 +27,13 @@ mod warnings;
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
-pub use self::binding::{bind_pod, validate_binding};
-pub use self::defaults::default_template;
+pub use self::binding::{BINDINGS, bind_pod, validate_binding};
+pub use self::defaults::{default_template, default_volume};
 pub use self::gated::drop_gated_template_fields;
+pub use self::scheduling::validate_toleration;
 pub use self::spec::validate_template;
+pub use self::volume_drivers::validate as validate_volume_source;
+pub use self::warnings::warn_of_node_label;
 pub use self::warnings::warn_of_template;
 use crate::{Context, Field, Resource, SelectableField, Strategy, Subresource};
 
@@ -39,12 +45,17 @@ pub const RESOURCE: Resource = Resource {
     subresources: &[
         Subresource::action("attach", STREAM_VERBS, ("", "v1", "PodAttachOptions")),
         Subresource::action("binding", &["create"], ("", "v1", "Binding")),
+        Subresource::view("ephemeralcontainers"),
+        Subresource::action("eviction", &["create"], ("policy", "v1", "Eviction")),
         Subresource::action("exec", STREAM_VERBS, ("", "v1", "PodExecOptions")),
         Subresource { verbs: &["get"], ..Subresource::view("log") },
         Subresource::action("portforward", STREAM_VERBS, ("", "v1", "PodPortForwardOptions")),
+        Subresource::proxy("PodProxyOptions"),
+        Subresource::view("resize"),
         Subresource::STATUS,
     ],
     returns_deleted_object: true,
+    keeps_status_on_create: true,
     generation_tracks: &["spec"],
     selectable_fields: &[
         SelectableField::at(&["spec.nodeName"]),
@@ -93,12 +104,16 @@ impl Strategy for Pod {
     }
 
     fn prepare_update(&self, pod: &mut Value, old: &Value, context: Context) {
-        if context.subresource == "status" {
-            prepare::new_status(pod, old);
-            gated::drop_gated_status_fields(pod, old, context);
-        } else {
-            drop_gated_template_fields(pod, old, "", context);
+        match context.subresource {
+            "status" => {
+                prepare::new_status(pod, old);
+                return gated::drop_gated_status_fields(pod, old, context);
+            }
+            "ephemeralcontainers" => ephemeral::prepare(pod, old),
+            "resize" => resize::prepare(pod, old, context),
+            _ => {}
         }
+        drop_gated_template_fields(pod, old, "", context);
     }
 
     fn validate(&self, pod: Field, context: Context) {
@@ -110,7 +125,11 @@ impl Strategy for Pod {
     }
 
     fn validate_subresource(&self, pod: Field, old: &Value, context: Context) {
-        update::validate_status(pod, old, context);
+        match context.subresource {
+            "ephemeralcontainers" => ephemeral::validate(pod, old, context),
+            "resize" => resize::validate(pod, old, context),
+            _ => update::validate_status(pod, old, context),
+        }
     }
 
     fn warn(&self, pod: Field, old: &Value) {
@@ -120,6 +139,14 @@ impl Strategy for Pod {
 
     fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
         (subresource == "status").then_some(&["spec", "metadata.deletionTimestamp", "metadata.ownerReferences"])
+    }
+
+    fn only_fields(&self, subresource: &str) -> &'static [&'static str] {
+        match subresource {
+            "ephemeralcontainers" => ephemeral::FIELDS,
+            "resize" => resize::FIELDS,
+            _ => &[],
+        }
     }
 
     fn grace_period_seconds(&self, pod: &Value, requested: Option<i64>) -> Option<i64> {

@@ -9,7 +9,12 @@ use crate::defaults::Defaults;
 
 /// Sets the first status, and resolves what depends on the pod's own metadata.
 pub fn new_pod(pod: &mut Value, context: Context) {
-    let mut status = json!({"phase": "Pending", "qosClass": resources::qos_class(pod.at("spec"))});
+    // Of the status that a client sends, upstream keeps the class of service.
+    let class = match pod.str_at("status.qosClass") {
+        sent @ ("BestEffort" | "Burstable" | "Guaranteed") => sent,
+        _ => resources::qos_class(pod.at("spec")),
+    };
+    let mut status = json!({"phase": "Pending", "qosClass": class});
     if pod.has("spec.schedulingGates") {
         status["conditions"] = json!([{
             "type": "PodScheduled",
@@ -44,6 +49,14 @@ pub fn new_status(pod: &mut Value, old: &Value) {
             condition.copy_from(crate::table::condition(old, condition.str_at("type")), "observedGeneration");
         }
     });
+}
+
+/// Keeps what a subresource that writes part of the spec may not change outside it.
+pub fn keep_metadata_and_status(pod: &mut Value, old: &Value) {
+    pod.copy_from(old, "status");
+    for name in ["annotations", "deletionTimestamp", "finalizers", "labels", "ownerReferences"] {
+        pod.ensure("metadata").copy_from(old.at("metadata"), name);
+    }
 }
 
 /// Turns `matchLabelKeys` and `mismatchLabelKeys` into conditions on the values that this pod has for those keys.

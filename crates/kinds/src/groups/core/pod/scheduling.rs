@@ -4,9 +4,9 @@ use keelson_primitives::{FeatureGates, JsonExt, names};
 
 use crate::Field;
 use crate::groups::core::node::TAINT_EFFECTS;
-use crate::validation::Seen;
 use crate::validation::metadata::validate_labels;
 use crate::validation::selector::{validate_label_selector, validate_node_selector, validate_node_selector_term};
+use crate::validation::{Ratchet, Seen};
 
 /// The hard terms of an affinity.
 pub const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -96,11 +96,12 @@ fn validate_spread(constraints: Field) {
             constraint.optional(policy).one_of(&["Honor", "Ignore"]);
         }
         constraint.optional("labelSelector").check(validate_label_selector);
-        validate_label_keys(constraint);
+        validate_label_keys(constraint.ratcheted(Ratchet::LabelKeys));
     }
 }
 
-fn validate_toleration(toleration: Field, gates: &FeatureGates) {
+/// Checks one toleration.
+pub fn validate_toleration(toleration: Field, gates: &FeatureGates) {
     let (operator, value) = (toleration.field("operator"), toleration.str_at("value"));
     if !toleration.optional("key").qualified_name().is_live() {
         operator.must(
@@ -118,6 +119,7 @@ fn validate_toleration(toleration: Field, gates: &FeatureGates) {
                 .field("value")
                 .must(value.parse::<i64>().is_ok_and(|n| n.to_string() == value), "must be a decimal integer");
         }
+        "Lt" | "Gt" => operator.ratcheted(Ratchet::TolerationOperator).not_supported(&["Equal", "Exists"]),
         _ => operator.not_supported(&["Equal", "Exists"]),
     }
     let effect = toleration.field("effect");

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::all_containers;
 use crate::Field;
-use crate::validation::Seen;
+use crate::validation::{Ratchet, Seen};
 
 const PROFILE_TYPES: &[&str] = &["Localhost", "RuntimeDefault", "Unconfined"];
 
@@ -25,7 +25,7 @@ pub fn validate_pod(spec: Field, gates: &FeatureGates) {
     context.optional("fsGroupChangePolicy").one_of(&["Always", "OnRootMismatch"]);
     context.optional("supplementalGroupsPolicy").one_of(&["Merge", "Strict"]);
     let by_mount = gates.enabled("SELinuxMount");
-    context.optional("seLinuxChangePolicy").one_of(if by_mount {
+    context.optional("seLinuxChangePolicy").ratcheted(Ratchet::SeLinuxChangePolicy).one_of(if by_mount {
         &["MountOption", "Recursive"]
     } else {
         &["Recursive"]
@@ -107,11 +107,12 @@ fn validate_sysctls(sysctls: Field, spec: &Value) {
         let dotted = name.str().replace('/', ".");
         let of_ipc =
             ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."].iter().any(|prefix| dotted.starts_with(prefix));
-        name.must(
-            !(dotted.starts_with("net.") && spec.bool_at("hostNetwork")),
-            "may not be specified when 'hostNetwork' is true",
-        )
-        .must(!(of_ipc && spec.bool_at("hostIPC")), "may not be specified when 'hostIPC' is true");
+        name.ratcheted(Ratchet::HostNamespaceSysctl)
+            .must(
+                !(dotted.starts_with("net.") && spec.bool_at("hostNetwork")),
+                "may not be specified when 'hostNetwork' is true",
+            )
+            .must(!(of_ipc && spec.bool_at("hostIPC")), "may not be specified when 'hostIPC' is true");
     }
 }
 

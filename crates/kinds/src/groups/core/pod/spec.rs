@@ -4,8 +4,8 @@ use keelson_primitives::{JsonExt, names};
 use serde_json::Value;
 
 use super::{all_containers, annotations, containers, resources, scheduling, security, volumes};
-use crate::validation::Seen;
 use crate::validation::metadata::{validate_annotations, validate_labels};
+use crate::validation::{Ratchet, Seen};
 use crate::{Context, Field};
 
 /// What the rules for a container need to know about its pod.
@@ -26,7 +26,7 @@ pub fn validate_template(template: Field, context: Context) {
     let metadata = template.field("metadata").reported_at(template);
     metadata.optional("labels").check(validate_labels);
     let spec = template.field("spec");
-    annotations::validate(metadata.optional("annotations").check(validate_annotations), spec);
+    annotations::validate(metadata.optional("annotations").check(validate_annotations), spec, context);
     validate_spec(spec, None, context);
     annotations::validate_agreement_with_fields(template);
     spec.optional("ephemeralContainers").forbidden("ephemeral containers not allowed in pod template");
@@ -35,7 +35,10 @@ pub fn validate_template(template: Field, context: Context) {
 /// Checks what must hold of a pod at any time.
 pub fn validate_pod(pod: Field, context: Context) {
     let spec = pod.field("spec");
-    annotations::validate(pod.optional("metadata.annotations"), spec);
+    annotations::validate(pod.optional("metadata.annotations"), spec, context);
+    if spec.has("resourceClaims") && annotations::is_mirror(&pod) {
+        pod.key("").forbidden("static pods do not support ResourceClaims");
+    }
     validate_spec(spec, Some(pod.value.name()), context);
     if !spec.has("serviceAccountName") {
         for projection in spec.each("volumes").flat_map(|volume| volume.each("projected.sources")) {
@@ -115,10 +118,15 @@ fn validate_network(spec: Field, scope: &Scope) {
 
 fn validate_user_namespace(spec: Field, context: Context) {
     const RULE: &str = "when `hostUsers` is false";
-    spec.optional("hostNetwork").when(!context.gates.enabled("UserNamespacesHostNetworkSupport")).forbidden(RULE);
+    spec.optional("hostNetwork")
+        .ratcheted(Ratchet::UserNamespaceHostNetwork)
+        .when(!context.gates.enabled("UserNamespacesHostNetworkSupport"))
+        .forbidden(RULE);
     spec.optional("hostPID").renamed("HostPID").forbidden(RULE);
     spec.optional("hostIPC").renamed("HostIPC").forbidden(RULE);
-    all_containers(spec).for_each(|container| container.optional("volumeDevices").forbidden(RULE));
+    all_containers(spec).for_each(|container| {
+        container.optional("volumeDevices").ratcheted(Ratchet::UserNamespaceDevices).forbidden(RULE)
+    });
 }
 
 fn validate_dns(spec: Field, context: Context) {

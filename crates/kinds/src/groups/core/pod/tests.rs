@@ -47,6 +47,7 @@ fn the_class_of_service_follows_from_resources() {
     let class = |pod| create(&RESOURCE, pod).str_at("status.qosClass").to_owned();
     let guaranteed = with(&pod(), "/spec/containers/0/resources", limits.clone());
     assert_eq!(class(pod()), "BestEffort");
+    assert_eq!(class(with(&guaranteed, "/status/qosClass", json!("BestEffort"))), "BestEffort");
     assert_eq!(class(with(&guaranteed, "/spec/initContainers", json!([{"name": "i", "image": "i"}]))), "Burstable");
     assert_eq!(class(guaranteed), "Guaranteed");
     assert_eq!(class(with(&pod(), "/spec/resources", limits)), "Guaranteed");
@@ -186,4 +187,77 @@ fn likely_mistakes_get_a_warning() {
     let expected =
         "spec.containers[0].resources.requests[memory]: fractional byte value \"100m\" is invalid, must be an integer";
     assert_eq!(warnings(&RESOURCE, fractional), [expected]);
+}
+
+#[test]
+fn clashing_ports_and_files_get_a_warning() {
+    let files = json!([{"key": "a", "path": "etc"}, {"key": "b", "path": "etc/b"}, {"key": "c", "path": "etcetera"}]);
+    let token = json!({"configMap": {"name": "m", "items": [{"key": "a", "path": "a/b"}]}});
+    #[rustfmt::skip]
+    let cases = [
+        ("/spec/containers/0/ports", json!([{"containerPort": 80}, {"containerPort": 80, "hostPort": 8}]),
+            "spec.containers[0].ports[1]: overlapping port definition with spec.containers[0].ports[0]"),
+        ("/spec/volumes/0/secret", json!({"secretName": "s", "items": files}),
+            r#"volume "v" (Secret "s"): overlapping paths: "etc/b" with "etc""#),
+        ("/spec/volumes/0/projected/sources", json!([token, {"secret": {"name": "s", "items": [{"key": "a", "path": "a"}]}}]),
+            r#"volume "v" (Projected): overlapping paths: "a" (Secret "s") with "a/b" (ConfigMap "m")"#),
+        ("/spec/hostAliases", json!([{"ip": "2001:DB8::1"}]),
+            r#"spec.hostAliases[0].ip: IPv6 address "2001:DB8::1" should be in RFC 5952 canonical format ("2001:db8::1")"#),
+    ];
+    for (pointer, value, expected) in cases {
+        assert_eq!(warnings(&RESOURCE, with(&with_volume(), pointer, value)), [expected]);
+    }
+}
+
+#[test]
+fn a_resize_changes_only_cpu_and_memory() {
+    let requests = "/spec/containers/0/resources/requests";
+    let stored = create(&RESOURCE, with(&pod(), requests, json!({"cpu": "1", "memory": "1Gi"})));
+    #[rustfmt::skip]
+    check_updates(&RESOURCE, &stored, "resize", &[
+        (requests,                  json!({"cpu": "2"}), &["spec.containers[0].resources.requests Forbidden"]),
+        (requests,                  json!({"cpu": "1", "memory": "1Gi", "ephemeral-storage": "1"}), &["spec Forbidden"]),
+        ("/spec/containers/0/resources/limits", json!({"cpu": "1", "memory": "1Gi"}), &["spec Invalid"]),
+        ("/spec/containers/0/name", json!("d"),          &["spec.containers[0].name Forbidden"]),
+        ("/spec/resources/requests/cpu", json!("3"),     &[]),
+    ]);
+    let resized = update(&RESOURCE, &stored, "resize", "/spec/containers/0/resources/requests/cpu", json!("2"));
+    assert_eq!(resized.int_at("metadata.generation"), 2);
+    for ignored in ["/spec/containers/0/image", "/metadata/labels/a", "/status/phase"] {
+        assert_eq!(update(&RESOURCE, &stored, "resize", ignored, json!("x")), stored);
+    }
+}
+
+#[test]
+fn ephemeral_containers_can_only_be_added() {
+    let debug = json!({"name": "debug", "image": "busybox"});
+    let stored = update(
+        &RESOURCE,
+        &create(&RESOURCE, pod()),
+        "ephemeralcontainers",
+        "/spec/ephemeralContainers",
+        json!([debug]),
+    );
+    #[rustfmt::skip]
+    check_updates(&RESOURCE, &stored, "ephemeralcontainers", &[
+        ("/spec/ephemeralContainers",         json!([]),                          &["spec.ephemeralContainers Forbidden"]),
+        ("/spec/ephemeralContainers/0/image", json!("other"),                     &["spec.ephemeralContainers Forbidden"]),
+        ("/spec/ephemeralContainers/1",       json!({"name": "c", "image": "i"}), &["spec.ephemeralContainers[1].name Duplicate"]),
+    ]);
+    assert_eq!(update(&RESOURCE, &stored, "ephemeralcontainers", "/spec/containers/0/image", json!("x")), stored);
+}
+
+#[test]
+fn an_old_fault_against_a_newer_rule_does_not_block_an_update() {
+    let cost = "/metadata/annotations/controller.kubernetes.io~1pod-deletion-cost";
+    let valid = create(&RESOURCE, pod());
+    let stored = with(&with(&valid, cost, json!("high")), "/spec/hostAliases", json!([{"ip": "010.0.0.1"}]));
+    #[rustfmt::skip]
+    check_updates(&RESOURCE, &stored, "", &[
+        ("/spec/containers/0/image", json!("nginx:2"),   &[]),
+        ("/spec/containers/0/image", json!(""),          &["spec.containers[0].image Required"]),
+        ("/spec/hostAliases/0/ip",   json!("010.0.0.2"), &["spec Forbidden", "spec.hostAliases[0].ip Invalid"]),
+    ]);
+    let refused = ["metadata.annotations[controller.kubernetes.io/pod-deletion-cost] Invalid"];
+    check_updates(&RESOURCE, &valid, "", &[(cost, json!("high"), &refused)]);
 }

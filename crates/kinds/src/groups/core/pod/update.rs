@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::scheduling::REQUIRED;
 use super::{CONTAINER_LISTS, STATUS_LISTS, annotations, is_sidecar, security, spec};
-use crate::validation::{Seen, ip};
+use crate::validation::Seen;
 use crate::{Context, Field};
 
 const ONLY_THESE_MAY_CHANGE: &str = "pod updates may not change fields other than `spec.containers[*].image`,\
@@ -19,7 +19,7 @@ pub fn validate_pod(pod: Field, old: &Value, context: Context) {
     annotations::validate_update(pod, old);
     let (spec, old) = (pod.field("spec"), old.at("spec"));
     if spec.value == old {
-        return annotations::validate(pod.optional("metadata.annotations"), spec);
+        return annotations::validate(pod.optional("metadata.annotations"), spec, context);
     }
     spec::validate_pod(pod, context);
     for list in ["containers", "initContainers"] {
@@ -103,7 +103,7 @@ fn validate_placement_narrows(spec: Field, old: &Value) {
 /// Checks a change to a pod's status.
 pub fn validate_status(pod: Field, old: &Value, context: Context) {
     annotations::validate_update(pod, old);
-    annotations::validate(pod.optional("metadata.annotations"), pod.field("spec"));
+    annotations::validate(pod.optional("metadata.annotations"), pod.field("spec"), context);
     let status = pod.field("status").keeps("qosClass", old.at("status"));
     status.optional("observedGeneration").non_negative();
     for condition in status.each("conditions") {
@@ -117,8 +117,7 @@ pub fn validate_status(pod: Field, old: &Value, context: Context) {
     for list in ["podIPs", "hostIPs"] {
         let addresses = status.optional(list).if_changed(old.at("status").at(list));
         addresses.items().for_each(|address| _ = address.field("ip").reported_at(address).legacy_ip(context));
-        let dual_stack = ip::one_per_family(addresses.items_at("").iter().map(|address| address.str_at("ip")));
-        addresses.must(dual_stack, "may specify no more than one IP for each IP family");
+        addresses.dual_stack(addresses.items_at("").iter().map(|address| address.str_at("ip")), "IP");
     }
     let first = status.optional("hostIPs").index(0).field("ip");
     first.must(first.str() == status.str_at("hostIP"), "must be equal to `hostIP`");
@@ -137,7 +136,42 @@ pub fn validate_status(pod: Field, old: &Value, context: Context) {
             .chain([user.optional("uid"), user.optional("gid")])
             .for_each(security::validate_id);
     }
+    validate_resource_health(status, pod.value.at("spec"));
     validate_no_revival(status, old);
+}
+
+/// The health of a device can be reported only for a resource or claim that the container has.
+fn validate_resource_health(status: Field, spec: &Value) {
+    for (statuses, containers) in STATUS_LISTS.iter().zip(CONTAINER_LISTS) {
+        for reported in status.each(statuses) {
+            let resources = reported.optional("allocatedResourcesStatus");
+            if containers == "ephemeralContainers" || !resources.is_live() {
+                resources.forbidden("must not be specified in container status");
+                continue;
+            }
+            let container = spec.items_at(containers).iter().find(|one| one.at("name") == reported.at("name"));
+            for resource in resources.items() {
+                let name = resource.field("name");
+                let rule = "must match one of the container's resource requests, or one of its claims as \
+                    'claim:<claimName>/<requestName>'";
+                name.must(container.is_none_or(|container| has_resource(container, name.str())), rule);
+                let mut seen = Seen::new();
+                for device in resource.each("resources") {
+                    device.field("resourceID").unique(&mut seen);
+                    device.field("health").one_of(&["Healthy", "Unhealthy", "Unknown"]);
+                    device.optional("message").max_bytes(1024);
+                }
+            }
+        }
+    }
+}
+
+fn has_resource(container: &Value, name: &str) -> bool {
+    let Some(claim) = name.strip_prefix("claim:") else {
+        return container.at("resources.requests").get(name).is_some();
+    };
+    let wanted = claim.split_once('/').unwrap_or((claim, ""));
+    container.items_at("resources.claims").iter().any(|one| (one.str_at("name"), one.str_at("request")) == wanted)
 }
 
 /// A container that has ended for good may not be reported as anything else.

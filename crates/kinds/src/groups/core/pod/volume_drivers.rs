@@ -4,11 +4,18 @@ use keelson_primitives::{JsonExt, names};
 
 use crate::Field;
 
+const HOST_PATH_TYPES: &[&str] =
+    &["", "BlockDevice", "CharDevice", "Directory", "DirectoryOrCreate", "File", "FileOrCreate", "Socket"];
+
 /// Checks the source of this kind in a volume.
 pub fn validate(kind: &str, source: Field, volume: Field) {
     let source = if kind == "gcePersistentDisk" { source.renamed("persistentDisk") } else { source };
     required_fields(kind).iter().for_each(|name| _ = source.required(name));
     match kind {
+        "hostPath" => {
+            let has_path = source.required("path").no_backsteps().is_live();
+            source.optional("type").when(has_path).one_of(HOST_PATH_TYPES);
+        }
         "gitRepo" => _ = source.optional("directory").descending_path(),
         "gcePersistentDisk" | "awsElasticBlockStore" => _ = source.optional("partition").range(0..=255),
         "nfs" => _ = source.field("path").must(source.str_at("path").starts_with('/'), "must be an absolute path"),

@@ -7,9 +7,9 @@ use super::environment::{FIELDS_FOR_FILES, validate_field_reference, validate_re
 use super::volume_drivers;
 use crate::Field;
 use crate::groups::core::claim_spec;
-use crate::validation::Seen;
 use crate::validation::metadata::{validate_annotations, validate_labels};
 use crate::validation::selector::validate_label_selector;
+use crate::validation::{Ratchet, Seen};
 
 /// Every source. Of several in one volume, the first here counts and the others are refused.
 #[rustfmt::skip]
@@ -19,9 +19,6 @@ const SOURCES: &[&str] = &[
     "flexVolume", "configMap", "azureFile", "vsphereVolume", "photonPersistentDisk", "portworxVolume", "azureDisk",
     "storageos", "projected", "scaleIO", "csi", "ephemeral", "image",
 ];
-
-const HOST_PATH_TYPES: &[&str] =
-    &["", "BlockDevice", "CharDevice", "Directory", "DirectoryOrCreate", "File", "FileOrCreate", "Socket"];
 
 /// Checks `spec.volumes`, and returns the names of the valid ones. `pod_name` is `None` for a template.
 pub fn validate<'a>(spec: Field<'a>, pod_name: Option<&str>) -> Seen<&'a str> {
@@ -54,11 +51,6 @@ fn validate_source(volume: Field, pod_name: Option<&str>) {
         "emptyDir" => {
             let limit = source.optional("sizeLimit");
             limit.when(limit.quantity().is_negative()).forbidden("SizeLimit field must be a valid resource quantity");
-        }
-        "hostPath" => {
-            if source.required("path").no_backsteps().is_live() {
-                source.optional("type").one_of(HOST_PATH_TYPES);
-            }
         }
         "secret" | "configMap" => {
             source.required(if kind == "secret" { "secretName" } else { "name" });
@@ -153,7 +145,7 @@ fn validate_projected<'a>(projected: Field<'a>) {
             let seconds = token.field("expirationSeconds");
             seconds.must(seconds.int() >= 600, "may not specify a duration less than 10 minutes");
             seconds.must(seconds.int() <= 1 << 32, "may not specify a duration larger than 2^32 seconds");
-            validate_file_path(token.reported_at(projected).field("path"));
+            validate_file_path(token.reported_at(projected).required("path").ratcheted(Ratchet::TokenPath));
         }
         if let Some(bundle) = projection.child("clusterTrustBundle") {
             claim_path(bundle.check(validate_trust_bundle).str_at("path"));

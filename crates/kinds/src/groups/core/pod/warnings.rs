@@ -2,9 +2,9 @@
 
 use keelson_primitives::{JsonExt, names};
 
-use super::all_containers;
-use super::annotations::{APP_ARMOR_OF_CONTAINER, SECCOMP_OF_CONTAINER, SECCOMP_OF_POD};
+use super::annotations::{APP_ARMOR_OF_CONTAINER, SECCOMP_OF_CONTAINER, SECCOMP_OF_POD, app_armor_profile};
 use super::scheduling::{PREFERRED, REQUIRED};
+use super::{all_containers, overlaps};
 use crate::Field;
 use crate::validation::Seen;
 
@@ -19,6 +19,15 @@ const DEPRECATED_NODE_LABELS: &[(&str, &str)] = &[
     ),
     ("failure-domain.beta.kubernetes.io/zone", "deprecated since v1.17; use \"topology.kubernetes.io/zone\" instead"),
     ("node-role.kubernetes.io/master", "use \"node-role.kubernetes.io/control-plane\" instead"),
+];
+
+const DEPRECATED_ANNOTATIONS: &[(&str, &str)] = &[
+    (
+        "scheduler.alpha.kubernetes.io/critical-pod",
+        "non-functional in v1.16+; use the \"priorityClassName\" field instead",
+    ),
+    ("security.alpha.kubernetes.io/sysctls", "non-functional in v1.11+; use the \"sysctls\" field instead"),
+    ("security.alpha.kubernetes.io/unsafe-sysctls", "non-functional in v1.11+; use the \"sysctls\" field instead"),
 ];
 
 const DEPRECATED_VOLUMES: &[(&str, &str)] = &[
@@ -69,21 +78,39 @@ pub fn warn_of_template(template: Field) {
     }
     let grace = spec.field("terminationGracePeriodSeconds");
     grace.when(grace.int() < 0).warn("must be >= 0; negative values are invalid and will be treated as 1");
+    overlaps::warn_of_ports(spec);
+    warn_of_fractional_bytes(spec.optional("overhead"));
+    let aliases = spec.each("hostAliases").map(|alias| alias.field("ip"));
+    spec.each("dnsConfig.nameservers").chain(aliases).for_each(Field::warn_of_ip);
+    warn_of_annotations(template, spec);
+}
+
+fn warn_of_annotations(template: Field, spec: Field) {
+    const SECCOMP: &str = "securityContext.seccompProfile";
+    const APP_ARMOR: &str = "securityContext.appArmorProfile";
+    let container = |name| all_containers(spec).find(|container| container.str_at("name") == name);
     for (key, annotation) in template.optional("metadata.annotations").entries() {
-        let has_field = |prefix, field| {
-            let named = |container: &Field| key.strip_prefix(prefix) == Some(container.str_at("name"));
-            spec.has(field) || all_containers(spec).filter(named).any(|container| container.has(field))
-        };
-        if (key == SECCOMP_OF_POD || key.starts_with(SECCOMP_OF_CONTAINER))
-            && !has_field(SECCOMP_OF_CONTAINER, "securityContext.seccompProfile")
-        {
+        let with_seccomp =
+            if key == SECCOMP_OF_POD { Some(spec) } else { key.strip_prefix(SECCOMP_OF_CONTAINER).and_then(container) };
+        if with_seccomp.is_some_and(|holder| !holder.has(SECCOMP)) {
             annotation.warn("non-functional in v1.27+; use the \"seccompProfile\" field instead");
-        } else if key.starts_with(APP_ARMOR_OF_CONTAINER) && !spec.has("securityContext.appArmorProfile") {
-            annotation.warn("deprecated since v1.30; use the \"appArmorProfile\" field instead");
-        } else if key == "scheduler.alpha.kubernetes.io/critical-pod" {
-            annotation.warn("non-functional in v1.16+; use the \"priorityClassName\" field instead");
+        } else if let Some(container) = key.strip_prefix(APP_ARMOR_OF_CONTAINER).and_then(container) {
+            // In a pod the container's field says nothing, as it has just been filled in from the annotation.
+            let has_field = container.has(APP_ARMOR) && !template.has("status");
+            let profile = app_armor_profile(&template, container.str_at("name"));
+            let repeats_pod = profile.is_some_and(|profile| profile == *spec.at(APP_ARMOR));
+            annotation
+                .when(!has_field && !repeats_pod)
+                .warn("deprecated since v1.30; use the \"appArmorProfile\" field instead");
+        } else if let Some(advice) = look_up(DEPRECATED_ANNOTATIONS, key) {
+            annotation.warn(advice);
         }
     }
+}
+
+/// Warns if the string is the former name of a node label.
+pub fn warn_of_node_label(key: Field) {
+    look_up(DEPRECATED_NODE_LABELS, key.str()).inspect(|advice| key.warn(&format!("{} is {advice}", key.str())));
 }
 
 fn warn_of_placement(spec: Field) {
@@ -95,7 +122,7 @@ fn warn_of_placement(spec: Field) {
     let terms = affinity.optional(REQUIRED).each("nodeSelectorTerms").chain(preferred);
     let keys = terms.flat_map(|term| term.each("matchExpressions")).map(|expression| expression.field("key"));
     for key in keys.chain(spec.each("topologySpreadConstraints").map(|constraint| constraint.field("topologyKey"))) {
-        look_up(DEPRECATED_NODE_LABELS, key.str()).inspect(|advice| key.warn(&format!("{} is {advice}", key.str())));
+        warn_of_node_label(key);
     }
     let pod_terms = ["affinity.podAffinity", "affinity.podAntiAffinity"].into_iter().flat_map(|path| {
         let affinity = spec.optional(path);
@@ -107,30 +134,32 @@ fn warn_of_placement(spec: Field) {
 }
 
 fn warn_of_volume(volume: Field) {
-    for (kind, source) in volume.value.entries_at("") {
+    for (kind, _) in volume.value.entries_at("") {
         look_up(DEPRECATED_VOLUMES, kind).inspect(|advice| volume.member(kind).warn(advice));
-        let mut paths = Seen::new();
-        for path in source.items_at("items").iter().map(|file| file.str_at("path")).filter(|path| !paths.insert(*path))
-        {
-            volume.member(kind).warn(&format!("overlapping paths: {path:?} with {path:?}"));
+    }
+    let claim = volume.optional("ephemeral.volumeClaimTemplate.spec.resources");
+    warn_of_fractional_bytes(claim.optional("requests"));
+    warn_of_fractional_bytes(claim.optional("limits"));
+    overlaps::warn_of_files(volume);
+}
+
+fn warn_of_fractional_bytes(amounts: Field) {
+    for (name, amount) in amounts.entries() {
+        if matches!(name, "memory" | "ephemeral-storage" | "storage") && !amount.quantity().is_integer() {
+            amount.warn(&format!("fractional byte value {:?} is invalid, must be an integer", amount.str()));
         }
     }
-    volume.each("projected.sources").for_each(|source| source.when(source.is_empty()).warn("has no sources provided"));
 }
 
 fn warn_of_container(container: Field) {
-    for list in ["resources.limits", "resources.requests"] {
-        for (name, amount) in container.optional(list).entries() {
-            if matches!(name, "memory" | "ephemeral-storage") && !amount.quantity().is_integer() {
-                amount.warn(&format!("fractional byte value {:?} is invalid, must be an integer", amount.str()));
-            }
-        }
-    }
+    warn_of_fractional_bytes(container.optional("resources.limits"));
+    warn_of_fractional_bytes(container.optional("resources.requests"));
     let mut names = Seen::new();
     for variable in container.each("env").filter(|variable| !names.insert(variable.str_at("name"))) {
         // Extending the earlier value, as in `PATH=$(PATH):/bin`, is deliberate.
         let name = variable.str_at("name");
-        if !variable.str_at("value").contains(&format!("$({name})")) {
+        let (value, reference) = (variable.str_at("value"), format!("$({name})"));
+        if value == reference || !value.contains(&reference) {
             variable.warn(&format!("hides previous definition of {name:?}, which may be dropped when using apply"));
         }
     }

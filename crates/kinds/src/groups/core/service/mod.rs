@@ -15,7 +15,7 @@ use crate::{Context, Field, Resource, SelectableField, Strategy, Subresource};
 pub const RESOURCE: Resource = Resource {
     short_names: &["svc"],
     categories: &["all"],
-    subresources: &[Subresource::STATUS],
+    subresources: &[Subresource::proxy("ServiceProxyOptions"), Subresource::STATUS],
     returns_deleted_object: true,
     allow_create_on_update: true,
     name_format: names::dns_label,
@@ -106,20 +106,30 @@ impl Strategy for Service {
     }
 
     fn warn(&self, service: Field, _: &Value) {
-        let hints = service.field("metadata.annotations").key(validate::TOPOLOGY_HINTS);
-        hints.when(!hints.is_null()).warn(&format!("deprecated, please use {} instead", validate::TOPOLOGY_MODE));
+        if service.annotation(validate::TOPOLOGY_HINTS).is_some() {
+            let (old, new) = (validate::TOPOLOGY_HINTS, validate::TOPOLOGY_MODE);
+            service.warn(&format!("annotation {old} is deprecated, please use {new} instead"));
+        }
         let spec = service.field("spec");
-        let headless = spec.when(is_headless(&spec));
-        headless.optional("loadBalancerIP").warn("ignored for headless services");
-        headless.optional("externalIPs").warn("ignored for headless services");
-        headless
-            .field("sessionAffinity")
-            .when(spec.str_at("sessionAffinity") != "None")
-            .warn("ignored for headless services");
+        let addresses = spec.each("clusterIPs").chain(spec.each("externalIPs"));
+        addresses.chain(spec.child("loadBalancerIP")).for_each(Field::warn_of_ip);
+        spec.each("loadBalancerSourceRanges").for_each(Field::warn_of_range);
+
+        let if_set = |name, remark: &str| {
+            service.when(spec.has(name)).check(|service| service.warn(&format!("spec.{name} is {remark}")));
+        };
+        if is_headless(&spec) {
+            if_set("loadBalancerIP", "ignored for headless services");
+            if_set("externalIPs", "ignored for headless services");
+            let is_sticky = spec.str_at("sessionAffinity") != "None";
+            service.when(is_sticky).warn("spec.SessionAffinity is ignored for headless services");
+        } else if has_cluster_ip(&spec) {
+            if_set("externalIPs", "deprecated and may no longer be implemented in some clusters");
+        }
         if has_cluster_ip(&spec) {
-            spec.optional("externalName").warn("ignored when spec.type is not \"ExternalName\"");
+            if_set("externalName", "ignored when spec.type is not \"ExternalName\"");
         } else {
-            spec.optional("externalIPs").warn("ignored when spec.type is \"ExternalName\"");
+            if_set("externalIPs", "ignored when spec.type is \"ExternalName\"");
         }
         let distribution = spec.field("trafficDistribution");
         distribution
