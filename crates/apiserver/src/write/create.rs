@@ -57,6 +57,8 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value) -> Result<Item, Fa
         object.set_at("metadata.name", name);
     }
     let reservation = subject.allocate(&mut object, None)?;
+    subject.defer_inherited_labels(&mut object);
+    super::requester::record(call, &mut object);
     resource.prepare_create(&mut object, call.context());
     resource.validate_create(&object, call.context())?;
     call.warn(resource.warnings(&object, None, call.context()));

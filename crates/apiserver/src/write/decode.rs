@@ -5,6 +5,7 @@ use keelson_schema::json::{self, Decoded};
 use keelson_schema::{Error, Type, normalize, protobuf, yaml};
 use serde_json::Value;
 
+use super::empty_lists;
 use super::options::FieldValidation;
 use crate::call::Call;
 use crate::wire::media::Encoding;
@@ -22,7 +23,7 @@ pub struct Expected<'a> {
 /// Parses a body of any encoding. A protobuf envelope that names no type holds the one given.
 pub fn parse(encoding: Encoding, body: &[u8], api_version: &str, kind: &str) -> Result<Decoded, Error> {
     match encoding {
-        Encoding::Json | Encoding::PrettyJson => json::decode(body),
+        Encoding::Json | Encoding::PrettyJson => json::decode_typed(body),
         Encoding::Yaml => yaml::decode(body),
         Encoding::Protobuf => {
             Ok(Decoded { value: protobuf::decode_or(body, api_version, kind)?, duplicates: Vec::new() })
@@ -33,9 +34,11 @@ pub fn parse(encoding: Encoding, body: &[u8], api_version: &str, kind: &str) -> 
 impl Expected<'_> {
     /// The body of a create or update, in normal form.
     pub fn decode(&self, call: &Call<'_>, body: &[u8], validation: FieldValidation) -> Result<Value, Status> {
-        let parsed = parse(Encoding::of_body(call.headers)?, body, self.api_version, self.kind);
+        let encoding = Encoding::of_body(call.headers)?;
+        let parsed = parse(encoding, body, self.api_version, self.kind);
         let Decoded { mut value, duplicates } = parsed.map_err(|error| self.malformed(&error.to_string()))?;
-        self.conform(call, &mut value, &duplicates, validation).map_err(|fault| self.malformed(&fault))?;
+        let source = (encoding == Encoding::Json).then_some(body);
+        self.conform(call, &mut value, source, &duplicates, validation).map_err(|fault| self.malformed(&fault))?;
         Ok(value)
     }
 
@@ -44,11 +47,13 @@ impl Expected<'_> {
         Status::bad_request(format!("the object in version {api_version:?} cannot be handled as a {kind}: {fault}"))
     }
 
-    /// Brings `object` into normal form. What that drops is reported as `validation` asks.
+    /// Brings `object` into normal form, but for its [`empty_lists`]. What that drops is reported as `validation` asks, in the order of
+    /// `source` if the object was read from that JSON.
     pub fn conform(
         &self,
         call: &Call<'_>,
         object: &mut Value,
+        source: Option<&[u8]>,
         duplicates: &[String],
         validation: FieldValidation,
     ) -> Result<(), String> {
@@ -64,7 +69,11 @@ impl Expected<'_> {
         }
         // An empty list clears the managed fields, where an absent one keeps them.
         let clears_managers = object.at(MANAGED_FIELDS).as_array().is_some_and(Vec::is_empty);
-        let dropped = normalize(self.ty, object).map_err(|error| error.to_string())?.strict_errors(duplicates);
+        let sent_empty = empty_lists::find(object);
+        let report = normalize(self.ty, object).map_err(|error| error.to_string())?;
+        let dropped =
+            source.map_or_else(|| report.strict_errors(duplicates), |json| report.strict_errors_in(json, duplicates));
+        empty_lists::restore(object, &sent_empty);
         if clears_managers {
             object.ensure_array(MANAGED_FIELDS);
         }

@@ -11,15 +11,18 @@ mod delete;
 mod delete_options;
 mod deletion;
 mod empty_lists;
+mod eviction;
 mod options;
 mod question;
 mod quota;
+mod requester;
 mod subject;
 mod update;
 
 pub use binding::bind;
 pub use create::{create, stamp_new};
 pub use delete::{delete, delete_collection};
+pub use eviction::evict;
 pub use question::Question;
 pub use quota::QuotaTurns;
 pub use update::{patch, replace};

@@ -1,5 +1,7 @@
 //! The steps between a client's object and the kind's own rules, which creates and updates share.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use keelson_admission::{Mutation, Operation};
 use keelson_kinds::Scalable;
 use keelson_patch::managed;
@@ -23,6 +25,8 @@ pub struct Subject<'a> {
     /// Set if the subject is a Scale.
     pub scale: Option<Scalable>,
     now: String,
+    /// Whether defaulting gave the object the labels of its template.
+    inherited_labels: AtomicBool,
 }
 
 impl<'a> Subject<'a> {
@@ -35,7 +39,7 @@ impl<'a> Subject<'a> {
             }
             None => Expected { api_version: &served.api_version, kind: served.resource.kind, ty: served.ty()? },
         };
-        Ok(Self { call, options, expected, scale, now: time::now() })
+        Ok(Self { call, options, expected, scale, now: time::now(), inherited_labels: AtomicBool::new(false) })
     }
 
     /// The whole object in a request's body, with its defaults.
@@ -47,7 +51,17 @@ impl<'a> Subject<'a> {
 
     pub fn default(&self, object: &mut Value) {
         if self.scale.is_none() {
+            let had_labels = object.has("metadata.labels");
             self.call.served.resource.default(object);
+            self.inherited_labels.fetch_or(!had_labels && object.has("metadata.labels"), Ordering::Relaxed);
+        }
+    }
+
+    /// Takes back the labels that a new Job inherited, so that it inherits them again with the generated ones.
+    pub fn defer_inherited_labels(&self, object: &mut Value) {
+        let is_job = self.call.served.name == "jobs.batch" && self.inherited_labels.load(Ordering::Relaxed);
+        if is_job && object.at("metadata.labels") == object.at("spec.template.metadata.labels") {
+            object.remove_at("metadata.labels");
         }
     }
 

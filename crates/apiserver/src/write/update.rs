@@ -16,6 +16,7 @@ use super::create::insert;
 use super::delete::remove;
 use super::deletion::is_released;
 use super::options::WriteOptions;
+use super::quota::charge;
 use super::subject::{Subject, identify};
 use crate::call::Call;
 use crate::read::{Item, object_response, parse_revision};
@@ -125,6 +126,7 @@ async fn update_existing(
     call.warn(resource.warnings(&object, Some(&old), call.context()));
     resource.canonicalize(&mut object);
     subject.admit(scale.as_ref().unwrap_or(&object), Some(&shown)).await?;
+    let (charges, _turn) = charge(subject, &object, Some(&old)).await?;
 
     managed::keep_times_if_unchanged(&old, &mut object);
     let is_released = is_released(resource, &object, &old);
@@ -138,6 +140,7 @@ async fn update_existing(
         return Ok(Item::Tree(object));
     }
     let mut ops = vec![served.collection.update(&object, stored.revision())];
+    ops.extend(charges);
     ops.extend(companions(call, Some(&object), Some(&old)));
     // A tree is ten times the size of its JSON, and many requests may wait for one flush.
     drop(shown);
@@ -155,6 +158,7 @@ fn compose(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
     if change != Change::Apply {
         managed::update(&subject.manager(), live, &mut object);
     }
+    subject.settle(&mut object)?;
     Ok(object)
 }
 
@@ -177,7 +181,8 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
             _ => strategic_patch(subject.expected.ty, &mut object, patch)?,
         }
     }
-    let conformed = subject.expected.conform(subject.call, &mut object, &duplicates, subject.options.field_validation);
+    let conformed =
+        subject.expected.conform(subject.call, &mut object, None, &duplicates, subject.options.field_validation);
     conformed.map_err(|fault| match change {
         Change::Apply => subject.expected.malformed(&fault),
         _ => invalid_patch(body, fault),

@@ -171,3 +171,12 @@ async fn a_pod_is_bound_once() {
     assert_eq!(api.get(&format!("{PODS}/a")).await.expect(200).str_at("spec.nodeName"), "node");
     api.send("POST", &format!("{PODS}/a/binding"), &binding("")).await.expect(409);
 }
+
+#[tokio::test]
+async fn a_list_sent_empty_is_managed_though_stored_as_null() {
+    let api = Api::start().await;
+    let roles = "/apis/rbac.authorization.k8s.io/v1/namespaces/default/roles";
+    let role = api.create(roles, json!({"metadata": {"name": "a"}, "rules": []})).await;
+    assert_eq!(role.get("rules"), Some(&Value::Null));
+    assert_eq!(role.items_at("metadata.managedFields")[0].at("fieldsV1"), &json!({"f:rules": {}}));
+}
