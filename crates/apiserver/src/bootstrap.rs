@@ -23,6 +23,8 @@ const NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kub
 const KUBERNETES: &str = "kubernetes";
 const SERVICE_RANGES: &str = "servicecidrs.networking.k8s.io";
 const SLICES: &str = "endpointslices.discovery.k8s.io";
+const FLOW_SCHEMAS: &str = "flowschemas.flowcontrol.apiserver.k8s.io";
+const PRIORITY_LEVELS: &str = "prioritylevelconfigurations.flowcontrol.apiserver.k8s.io";
 
 /// What happens to an object that is already there.
 #[derive(Clone, Copy)]
@@ -50,15 +52,16 @@ pub async fn run(server: &ApiServer) -> Result<(), StartError> {
     tokio::try_join!(
         ensure_all(server, cluster_roles),
         ensure_all(server, priority_classes()),
+        ensure_all(server, api_services(&server.0)),
         ensure_system_objects(server)
     )?;
     ensure_all(server, local_roles).await?;
 
     let deleted = Arc::new(Notify::new());
-    for resource in ["namespaces", SERVICE_RANGES, "services", "endpoints", SLICES] {
+    for resource in ["namespaces", SERVICE_RANGES, "services", "endpoints", SLICES, FLOW_SCHEMAS, PRIORITY_LEVELS] {
         let deleted = deleted.clone();
         server.0.registry.builtin(resource).collection.observe(move |old, new| {
-            if new.is_none() && old.is_some_and(|old| old.name() == KUBERNETES || NAMESPACES.contains(&old.name())) {
+            if new.is_none() && old.is_some_and(|old| is_system_name(old.name())) {
                 deleted.notify_one();
             }
         });
@@ -66,6 +69,10 @@ pub async fn run(server: &ApiServer) -> Result<(), StartError> {
     let restoring = restore_when(deleted, Arc::downgrade(&server.0));
     tokio::spawn(server.0.stopping.clone().run_until_cancelled_owned(restoring));
     Ok(())
+}
+
+fn is_system_name(name: &str) -> bool {
+    matches!(name, KUBERNETES | "exempt" | "catch-all") || NAMESPACES.contains(&name)
 }
 
 async fn restore_when(deleted: Arc<Notify>, server: Weak<Shared>) {
@@ -115,7 +122,7 @@ async fn ensure_system_objects(server: &ApiServer) -> Result<(), StartError> {
     ready.set_at("lastTransitionTime", keelson_primitives::time::now());
     ranges.set_at("status.conditions", vec![ready]);
     let ranges = Wanted { resource: SERVICE_RANGES, object: ranges, existing: Existing::Takes(&["spec"]) };
-    ensure_all(server, NAMESPACES.map(namespace).into_iter().chain([ranges]).collect()).await?;
+    ensure_all(server, NAMESPACES.map(namespace).into_iter().chain([ranges]).chain(flow_control()).collect()).await?;
     ensure_all(server, kubernetes_service(config)).await
 }
 
@@ -129,6 +136,18 @@ fn role_or_binding(object: Value) -> Wanted {
     // From its creation on, the rules of an aggregated role belong to the aggregation controller.
     let existing = if object.has("aggregationRule") { Existing::Stays } else { Existing::Gains(list) };
     Wanted { resource, object, existing }
+}
+
+fn api_services(server: &Shared) -> Vec<Wanted> {
+    let wanted = |object| Wanted { resource: "apiservices.apiregistration.k8s.io", object, existing: Existing::Stays };
+    crate::local_apis::api_services(&server.registry).map(wanted).collect()
+}
+
+fn flow_control() -> impl Iterator<Item = Wanted> {
+    keelson_kinds::mandatory_flow_control().into_iter().map(|object| {
+        let resource = if object.str_at("kind") == "FlowSchema" { FLOW_SCHEMAS } else { PRIORITY_LEVELS };
+        Wanted { resource, object, existing: Existing::Stays }
+    })
 }
 
 fn priority_classes() -> Vec<Wanted> {

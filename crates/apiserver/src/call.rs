@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use keelson_admission::Operation;
-use keelson_auth::UserInfo;
-use keelson_primitives::Status;
+use keelson_auth::{Access, UserInfo};
+use keelson_kinds::Permission;
+use keelson_primitives::{Status, names};
 use keelson_store::Object;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -14,13 +15,14 @@ use crate::registry::Served;
 use crate::server::Shared;
 use crate::wire::media::Accepted;
 use crate::wire::query::Query;
-use crate::wire::target::Target;
+use crate::wire::target::{Target, Verb};
 
 /// Everything about a request but its body.
 pub struct Call<'a> {
     pub server: &'a Shared,
     pub served: &'a Arc<Served>,
     pub user: UserInfo,
+    pub verb: Verb,
     pub target: Target<'a>,
     pub query: Query<'a>,
     pub headers: &'a HeaderMap,
@@ -32,7 +34,11 @@ pub struct Call<'a> {
 impl Call<'_> {
     /// The current version of the object in the URL.
     pub fn stored(&self) -> Result<Arc<Object>, Status> {
-        self.served.collection.get(self.target.namespace, self.target.name).ok_or_else(|| self.not_found())
+        let Target { namespace, name, .. } = self.target;
+        self.served.collection.get(namespace, name).ok_or_else(|| match names::path_segment(name).first() {
+            Some(fault) => Status::bad_request(format!("Name parameter invalid: {name:?}: {fault}")),
+            None => self.not_found(),
+        })
     }
 
     pub fn not_found(&self) -> Status {
@@ -50,7 +56,11 @@ impl Call<'_> {
 
     /// The request as the rules of its kind see it.
     pub fn context(&self) -> keelson_kinds::Context<'_> {
-        keelson_kinds::Context { gates: &self.server.config.feature_gates, subresource: self.target.subresource }
+        keelson_kinds::Context {
+            gates: &self.server.config.feature_gates,
+            subresource: self.target.subresource,
+            request: self,
+        }
     }
 
     /// The request as admission plugins see it.
@@ -70,5 +80,22 @@ impl Call<'_> {
     pub async fn admit_without_object(&self, request: keelson_admission::Request<'_>) -> Result<(), Status> {
         self.server.admission.mutate(&request, &mut Value::Null).await?;
         self.server.admission.validate(&request, &Value::Null).await
+    }
+}
+
+impl keelson_kinds::Request for Call<'_> {
+    fn namespace_label(&self, key: &str) -> Option<String> {
+        let namespace = self.server.registry.builtin("namespaces").collection.get("", self.target.namespace)?;
+        namespace.labels().get(key).map(str::to_owned)
+    }
+
+    fn node(&self) -> Option<&str> {
+        self.user.token_node()
+    }
+
+    fn authorize(&self, Permission { verb_prefix, subresource, namespace, name }: Permission) -> Result<(), String> {
+        let verb = format!("{verb_prefix}{}", self.verb.as_str());
+        let access = Access { subresource, namespace, name, ..self.target.access(&verb) };
+        self.server.authorizer.check(&self.user, &access).map_err(|refusal| refusal.message)
     }
 }

@@ -1,9 +1,6 @@
 //! Takes a request from its caller's identity to the code for its verb.
 
-use http::header::CACHE_CONTROL;
 use http::request::Parts;
-use http::{HeaderValue, Method};
-use hyper::upgrade::OnUpgrade;
 use keelson_auth::{Access, UserInfo};
 use keelson_kinds::Resource;
 use keelson_primitives::{FieldSelector, Status};
@@ -14,16 +11,17 @@ use crate::access::{reviews, token_request};
 use crate::call::Call;
 use crate::server::Shared;
 use crate::wire::body::{self, RequestBody, Response};
-use crate::wire::encode;
 use crate::wire::media::{self, Accepted};
 use crate::wire::query::Query;
 use crate::wire::target::{Target, Verb, method_not_allowed};
+use crate::wire::upgrade::Upgrade;
+use crate::wire::{encode, websocket};
 use crate::{paths, proxy, read, write};
 
 /// Answers any request. `user` is `None` if the caller could not be authenticated.
 pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Request<RequestBody>) -> Response {
     let (mut head, mut body) = request.into_parts();
-    let upgrade = head.extensions.remove::<OnUpgrade>();
+    let upgrade = Upgrade::take(&mut head.extensions);
     let is_known = user.is_some();
     let outcome = async {
         let user = server.authorizer.acting_user(user.ok_or_else(Status::unauthorized)?, &head.headers)?;
@@ -33,17 +31,16 @@ pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Req
             None => {
                 let verb = head.method.as_str().to_ascii_lowercase();
                 server.authorizer.check(&user, &Access { verb: &verb, path: &path, ..Access::default() })?;
-                paths::serve(server, &path, &head)
+                Box::pin(paths::serve(server, &path, &head)).await
             }
         }
     };
-    let mut response = outcome.await.unwrap_or_else(|status| {
+    let response = outcome.await.unwrap_or_else(|status| {
         encode::status(Accepted::negotiate(&head.headers).unwrap_or_default().encoding, &status)
     });
     if is_known {
         body.discard().await;
     }
-    response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
     response
 }
 
@@ -53,7 +50,7 @@ async fn resource(
     target: Target<'_>,
     head: &Parts,
     body: &mut RequestBody,
-    upgrade: Option<OnUpgrade>,
+    upgrade: Option<Upgrade>,
 ) -> Result<Response, Status> {
     let query = Query::parse(head.uri.query().unwrap_or_default());
     let verb = target.verb(&head.method, query.flag("watch")).ok_or_else(method_not_allowed)?;
@@ -62,16 +59,19 @@ async fn resource(
     let served =
         server.registry.find(target.group, target.version, target.resource).ok_or_else(Status::no_such_path)?;
     check_served(&served.resource, &target, verb)?;
-    let is_proxied = served.name == "pods" && matches!(target.subresource, "log" | "exec" | "attach" | "portforward");
+    let is_proxied = target.subresource == "proxy"
+        || (served.name == "pods" && matches!(target.subresource, "log" | "exec" | "attach" | "portforward"));
     let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate(&head.headers)? };
     let accepted = if verb != Verb::Watch && query.flag("pretty") { accepted.pretty() } else { accepted };
     let warnings = Mutex::new(served.resource.deprecation.map(str::to_owned).into_iter().collect());
-    let call = Call { server, served, user, target, query, headers: &head.headers, accepted, warnings };
+    let call = Call { server, served, user, verb, target, query, headers: &head.headers, accepted, warnings };
 
     let outcome = if is_proxied {
-        proxied(&call, head.method.clone(), upgrade).await
+        Box::pin(proxied(&call, head, body, upgrade)).await
+    } else if verb == Verb::Watch {
+        dispatch(&call, verb, body).await.and_then(|events| websocket::if_asked(&call, upgrade, events))
     } else {
-        let compress = verb != Verb::Watch && media::accepts_gzip(&head.headers);
+        let compress = media::accepts_gzip(&head.headers);
         dispatch(&call, verb, body).await.map(|response| if compress { body::gzip(response) } else { response })
     };
     let mut response = outcome.unwrap_or_else(|status| encode::status(accepted.encoding, &status));
@@ -102,7 +102,8 @@ fn authorize(
 fn check_served(resource: &Resource, target: &Target<'_>, verb: Verb) -> Result<(), Status> {
     let (named, in_namespace) = (!target.name.is_empty(), !target.namespace.is_empty());
     let spans_namespaces = resource.namespaced && !in_namespace;
-    if target.has_tail || (in_namespace && !resource.namespaced) || (spans_namespaces && named) {
+    let stray_tail = target.has_tail && target.subresource != "proxy";
+    if stray_tail || (in_namespace && !resource.namespaced) || (spans_namespaces && named) {
         return Err(Status::no_such_path());
     }
     let (verbs, fits_path) = match (target.subresource, verb) {
@@ -114,18 +115,29 @@ fn check_served(resource: &Resource, target: &Target<'_>, verb: Verb) -> Result<
     if fits_path && verbs.contains(&verb.as_str()) { Ok(()) } else { Err(method_not_allowed()) }
 }
 
-async fn proxied(call: &Call<'_>, method: Method, upgrade: Option<OnUpgrade>) -> Result<Response, Status> {
-    if call.target.subresource == "log" {
-        return Box::pin(proxy::logs(call)).await;
+async fn proxied(
+    call: &Call<'_>,
+    head: &Parts,
+    body: &mut RequestBody,
+    upgrade: Option<Upgrade>,
+) -> Result<Response, Status> {
+    match call.target.subresource {
+        "proxy" => proxy::forward(call, head, body.stream(), upgrade).await,
+        "log" => websocket::if_asked(call, upgrade, proxy::logs(call).await?),
+        _ => {
+            // A WebSocket starts with a GET, but the right to read must not be enough to run a command.
+            call.authorize(Verb::Create.as_str())?;
+            proxy::connect(call, head.method.clone(), upgrade).await
+        }
     }
-    // A WebSocket starts with a GET, but the right to read must not be enough to run a command.
-    call.authorize(Verb::Create.as_str())?;
-    Box::pin(proxy::connect(call, method, upgrade)).await
 }
 
 /// The larger futures are boxed, so that no request pays for the state of all the other verbs.
 async fn dispatch(call: &Call<'_>, verb: Verb, body: &mut RequestBody) -> Result<Response, Status> {
     match verb {
+        Verb::Get | Verb::List if call.served.name == "componentstatuses" => {
+            Box::pin(read::component_statuses(call)).await
+        }
         Verb::Get => read::get(call).await,
         Verb::List => Box::pin(read::list(call)).await,
         Verb::Watch => Box::pin(read::watch(call)).await,
@@ -135,7 +147,12 @@ async fn dispatch(call: &Call<'_>, verb: Verb, body: &mut RequestBody) -> Result
         Verb::Create if reviews::is_review(&call.served.resource) => {
             Box::pin(reviews::create(call, &body.read().await?)).await
         }
-        Verb::Create if call.target.subresource == "binding" => Box::pin(write::bind(call, &body.read().await?)).await,
+        Verb::Create if call.target.subresource == "eviction" => {
+            Box::pin(write::evict(call, &body.read().await?)).await
+        }
+        Verb::Create if call.target.subresource == "binding" || call.served.name == "bindings" => {
+            Box::pin(write::bind(call, &body.read().await?)).await
+        }
         Verb::Create if call.target.subresource.is_empty() => Box::pin(write::create(call, &body.read().await?)).await,
         Verb::Create => Err(method_not_allowed()),
         Verb::Update => Box::pin(write::replace(call, &body.read().await?)).await,

@@ -29,6 +29,14 @@ pub struct Identity {
 pub struct UserInfo(Arc<Identity>);
 
 impl UserInfo {
+    /// The node that this service account's token is bound to, itself or through its pod.
+    pub fn token_node(&self) -> Option<&str> {
+        match &self.0.extra.get("authentication.kubernetes.io/node-name")?[..] {
+            [node] if service_account(&self.0.name).is_some() => Some(node),
+            _ => None,
+        }
+    }
+
     /// A user in the given groups, and in `system:authenticated`.
     pub fn new(name: &str, groups: &[&str]) -> Self {
         let groups = groups.iter().map(|group| (*group).to_owned()).collect();

@@ -20,10 +20,12 @@ mod validation;
 pub use groups::authentication::{default_token_request, validate_review, validate_token_request};
 pub use groups::core::pod::{bind_pod, validate_binding};
 pub use groups::core::service::validate_cluster_ips;
+pub use groups::flowcontrol::mandatory_flow_control;
+pub use groups::policy::eviction::evict_pod;
 pub use groups::scheduling::system_priority_classes;
 pub use resource::{Propagation, Resource, SelectableField, Subresource};
 pub use scale::Scalable;
-pub use strategy::{Context, Strategy};
+pub use strategy::{Context, Permission, Request, Strategy};
 pub use table::Column;
 pub use validation::Field;
 

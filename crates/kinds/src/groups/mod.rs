@@ -1,15 +1,26 @@
 //! The API groups. A new group is a module with a `RESOURCES` table, and a line in [`ALL`].
 
+mod admissionregistration;
+mod apiextensions;
+mod apiregistration;
 mod apps;
 pub mod authentication;
 mod authorization;
+mod autoscaling;
+mod batch;
+mod certificates;
 mod coordination;
 pub mod core;
 mod discovery;
+mod events;
+pub mod flowcontrol;
 mod networking;
 mod node;
+pub mod policy;
 mod rbac;
+mod resource;
 pub mod scheduling;
+mod storage;
 
 use crate::Resource;
 
@@ -17,15 +28,26 @@ use crate::Resource;
 #[rustfmt::skip]
 pub const ALL: &[&[Resource]] = &[
     core::RESOURCES,
+    apiregistration::RESOURCES,
     apps::RESOURCES,
+    events::RESOURCES,
     authentication::RESOURCES,
     authorization::RESOURCES,
+    autoscaling::RESOURCES,
+    batch::RESOURCES,
+    certificates::RESOURCES,
     networking::RESOURCES,
+    policy::RESOURCES,
     rbac::RESOURCES,
+    storage::RESOURCES,
+    admissionregistration::RESOURCES,
+    apiextensions::RESOURCES,
     scheduling::RESOURCES,
     coordination::RESOURCES,
     node::RESOURCES,
     discovery::RESOURCES,
+    resource::RESOURCES,
+    flowcontrol::RESOURCES,
 ];
 
 #[cfg(test)]

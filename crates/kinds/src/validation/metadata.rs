@@ -41,6 +41,13 @@ pub fn validate_update(meta: Field, old: &Value) {
     }
 }
 
+/// Undoes changes to metadata, for the kinds whose `status` subresource may not make any.
+pub fn keep_for_status(object: &mut Value, old: &Value) {
+    for path in ["metadata.labels", "metadata.annotations", "metadata.finalizers", "metadata.ownerReferences"] {
+        object.copy_from(old, path);
+    }
+}
+
 /// Checks the beginning of a name, which may end in a dash.
 pub fn validate_name_prefix(prefix: Field, format: fn(&str) -> Faults) {
     let text = prefix.str();
@@ -126,4 +133,32 @@ fn validate_managed_fields_entry(entry: Field) {
     let manager = entry.optional("manager").max_bytes(128);
     manager.must(!manager.str().contains(char::is_control), "must consist of printable characters");
     entry.optional("subresource").max_bytes(256);
+}
+
+/// Checks a list of `metav1.Condition`.
+pub fn validate_conditions(conditions: Field) {
+    let mut seen = Seen::new();
+    for condition in conditions.items() {
+        condition.field("type").qualified_name().unique(&mut seen);
+        condition.field("status").one_of(&["False", "True", "Unknown"]);
+        condition.optional("observedGeneration").non_negative();
+        condition.required("lastTransitionTime");
+        let reason = condition.required("reason").max_bytes(1024);
+        let is_word = reason.str().starts_with(|first: char| first.is_ascii_alphabetic())
+            && !reason.str().ends_with([',', ':'])
+            && reason.str().chars().all(|letter| letter.is_ascii_alphanumeric() || "_,:".contains(letter));
+        reason.must(
+            is_word,
+            "a condition reason must start with alphabetic character, optionally followed by a string of \
+             alphanumeric characters or '_,:', and must end with an alphanumeric character or '_'",
+        );
+        condition.field("message").max_bytes(32 * 1024);
+    }
+}
+
+/// Checks the name of a kind, which is a label but for its capitals.
+pub fn validate_kind_name(kind: Field) {
+    for fault in names::dns_1035_label(&kind.str().to_lowercase()) {
+        kind.invalid(&format!("may have mixed case, but should otherwise match: {fault}"));
+    }
 }

@@ -1,0 +1,92 @@
+//! The rules for the OpenAPI schema of a version.
+
+mod defaults;
+mod formats;
+mod keywords;
+mod path;
+mod pattern;
+mod structural;
+mod values;
+
+use keelson_primitives::JsonExt;
+use serde_json::Value;
+
+use crate::Field;
+pub use formats::unrecognized_format;
+pub use path::resolve;
+
+const EMBEDDED: &str = "x-kubernetes-embedded-resource";
+const INT_OR_STRING: &str = "x-kubernetes-int-or-string";
+const LIST_KEYS: &str = "x-kubernetes-list-map-keys";
+const LIST_TYPE: &str = "x-kubernetes-list-type";
+const MAP_TYPE: &str = "x-kubernetes-map-type";
+const PRESERVE: &str = "x-kubernetes-preserve-unknown-fields";
+const RULES: &str = "x-kubernetes-validations";
+
+/// The keywords that hold a list of further conditions on the same value.
+const JUNCTIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
+/// The properties that every resource has, whatever its schema says.
+const META_FIELDS: [&str; 3] = ["apiVersion", "kind", "metadata"];
+/// The keywords of JSON Schema that Kubernetes does not have.
+const UNSUPPORTED: [&str; 6] = ["id", "$ref", "additionalItems", "definitions", "dependencies", "patternProperties"];
+/// The keywords that leave the status free to be validated apart from the rest of an object.
+const ROOT_KEYWORDS: &str = "description example exclusiveMaximum exclusiveMinimum externalDocs format items \
+    maxItems maxLength maximum minItems minLength minimum multipleOf pattern properties required title type \
+    uniqueItems x-kubernetes-preserve-unknown-fields x-kubernetes-validations";
+
+/// Checks a whole schema.
+pub fn validate(root: Field, has_status: bool) {
+    let obstacle = nodes(root.value).find_map(foreign_keyword);
+    let is_otherwise_valid = root.passes(|root| {
+        root.when(has_status).check(validate_root_with_status);
+        root.optional("nullable").forbidden("nullable cannot be true at the root");
+        // Each of these steps relies on the one before.
+        if obstacle.is_none() && root.passes(structural::validate) {
+            defaults::validate(root);
+        }
+        keywords::validate(root);
+    });
+    if let Some(keyword) = obstacle.filter(|_| is_otherwise_valid) {
+        root.invalid_value("", &format!("OpenAPIV3Schema '{keyword}' is not supported"));
+    }
+}
+
+/// A schema and every schema inside it.
+pub fn nodes(root: &Value) -> impl Iterator<Item = &Value> {
+    let mut pending = vec![root];
+    std::iter::from_fn(move || {
+        let node = pending.pop()?;
+        pending.extend(node.entries_at("properties").map(|(_, property)| property));
+        pending.extend(
+            ["items", "additionalProperties", "not"].map(|name| node.at(name)).into_iter().filter(|it| it.is_object()),
+        );
+        pending.extend(JUNCTIONS.into_iter().chain(["items"]).flat_map(|name| node.items_at(name)));
+        Some(node)
+    })
+}
+
+/// The schema under a keyword that may also hold a list or a boolean.
+fn subschema<'a>(node: Field<'a>, keyword: &'static str) -> Option<Field<'a>> {
+    node.child(keyword).filter(|child| child.is_object())
+}
+
+/// The schemas that put further conditions on the same value.
+fn clauses(node: Field<'_>) -> impl Iterator<Item = Field<'_>> {
+    JUNCTIONS.into_iter().flat_map(move |name| node.each(name)).chain(node.child("not"))
+}
+
+/// A keyword of this node that leaves the schema with no structure to check.
+fn foreign_keyword(node: &Value) -> Option<&'static str> {
+    let unsupported = UNSUPPORTED.into_iter().chain(["$schema"]).find(|keyword| node.has(keyword));
+    unsupported.or(node.at("items").is_array().then_some("items")).or((node.at(PRESERVE) == false).then_some(PRESERVE))
+}
+
+fn validate_root_with_status(root: Field) {
+    let condition = "at the root of the schema if the status subresource is enabled";
+    let is_allowed = |keyword| ROOT_KEYWORDS.split(' ').any(|allowed| allowed == keyword);
+    if !matches!(root.str_at("type"), "" | "object") {
+        root.field("type").invalid(&format!("only \"object\" is allowed as the type {condition}"));
+    } else if let Some((keyword, _)) = root.entries_at("").find(|(keyword, _)| !is_allowed(*keyword)) {
+        root.invalid_value(keyword, &format!("only [{ROOT_KEYWORDS}] fields are allowed {condition}"));
+    }
+}
