@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::default_class::{DEFAULT_INGRESS_CLASS, DEFAULT_STORAGE_CLASS};
 use crate::limit_ranger::LimitRanger;
 use crate::namespace_lifecycle::NamespaceLifecycle;
+use crate::pod_resize::PodResizeValidator;
 use crate::priority::Priority;
 use crate::runtime_class::RuntimeClass;
 use crate::service_account::ServiceAccount;
@@ -31,7 +32,7 @@ impl Chain {
             Box::new(LimitRanger),
             Box::new(ServiceAccount),
             Box::new(TaintNodesByCondition),
-            Box::new(Priority),
+            Box::new(Priority::default()),
             Box::new(DefaultTolerationSeconds),
             Box::new(DEFAULT_STORAGE_CLASS),
             Box::new(StorageObjectInUseProtection),
@@ -42,6 +43,7 @@ impl Chain {
         if gates.enabled("PodTopologyLabelsAdmission") {
             plugins.push(Box::new(PodTopologyLabels));
         }
+        plugins.push(Box::new(PodResizeValidator));
         Self(plugins)
     }
 

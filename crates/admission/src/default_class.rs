@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use async_trait::async_trait;
 use keelson_primitives::{JsonExt, Status};
+use keelson_rules::STORAGE_CLASS_ANNOTATION;
 use serde_json::Value;
 
-use crate::storage::CLASS_ANNOTATION;
 use crate::{Mutation, Operation, Plugin, Request};
 
 pub struct DefaultClass {
@@ -22,7 +22,7 @@ pub struct DefaultClass {
 pub const DEFAULT_STORAGE_CLASS: DefaultClass = DefaultClass {
     resource: "persistentvolumeclaims",
     field: "spec.storageClassName",
-    annotation: CLASS_ANNOTATION,
+    annotation: STORAGE_CLASS_ANNOTATION,
     classes: "storageclasses.storage.k8s.io",
     marks: &["storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class"],
 };

@@ -5,12 +5,16 @@ mod default_class;
 mod limit_ranger;
 mod namespace_lifecycle;
 mod plugin;
+mod pod_resize;
 mod priority;
+pub mod quota;
 mod runtime_class;
 mod secret_references;
 mod service_account;
 mod storage;
 mod taints;
+#[cfg(test)]
+mod tests;
 mod topology_labels;
 
 pub use chain::Chain;

@@ -14,6 +14,8 @@ pub struct NamespaceLifecycle;
 impl Plugin for NamespaceLifecycle {
     fn handles(&self, request: &Request<'_>) -> bool {
         match request.operation {
+            // A review stores nothing, and must not tell whether the namespace exists.
+            _ if request.resource == "localsubjectaccessreviews.authorization.k8s.io" => false,
             Operation::Create => !request.namespace.is_empty(),
             Operation::Delete => request.resource == "namespaces",
             Operation::Update | Operation::Connect => false,

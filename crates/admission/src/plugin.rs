@@ -60,6 +60,12 @@ pub trait Lookup: Sync {
 
     /// The objects of one namespace, or of a resource without namespaces, by name. An unknown resource has none.
     fn list(&self, resource: &str, namespace: &str) -> Vec<Value>;
+
+    /// One label of an object without a namespace, which costs no parsing.
+    fn label(&self, resource: &str, name: &str, key: &str) -> Option<String>;
+
+    /// A number that changes whenever an object of `resource` does.
+    fn revision(&self, resource: &str) -> u64;
 }
 
 /// Whether a plugin edited the object, which then needs its defaults again.

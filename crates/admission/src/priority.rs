@@ -1,14 +1,44 @@
 //! Turns a pod's priority class into its priority, and allows only one default class.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use keelson_primitives::{JsonExt, Status};
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{Lookup, Mutation, Operation, Plugin, Request};
 
 const CLASSES: &str = "priorityclasses.scheduling.k8s.io";
 
-pub struct Priority;
+#[derive(Default)]
+pub struct Priority {
+    /// The default class as of a revision, so that a new pod need not read every class.
+    default: Mutex<(u64, Option<Arc<Value>>)>,
+}
+
+impl Priority {
+    /// Two creates can race and leave two defaults, of which the lower counts.
+    fn default_class(&self, cluster: &dyn Lookup) -> Option<Arc<Value>> {
+        let mut known = self.default.lock();
+        let revision = cluster.revision(CLASSES);
+        if known.0 != revision {
+            let defaults = cluster.list(CLASSES, "").into_iter().filter(|class| class.bool_at("globalDefault"));
+            *known = (revision, defaults.min_by_key(|class| class.int_at("value")).map(Arc::new));
+        }
+        known.1.clone()
+    }
+
+    fn class_of(&self, cluster: &dyn Lookup, pod: &Value) -> Result<Option<Arc<Value>>, String> {
+        match pod.str_at("spec.priorityClassName") {
+            "" => Ok(self.default_class(cluster)),
+            name => match cluster.get(CLASSES, "", name) {
+                None => Err(format!("no PriorityClass with name {name} was found")),
+                class => Ok(class.map(Arc::new)),
+            },
+        }
+    }
+}
 
 #[async_trait]
 impl Plugin for Priority {
@@ -21,7 +51,9 @@ impl Plugin for Priority {
         match (request.resource, request.old) {
             (CLASSES, _) => Ok(Mutation::Unchanged),
             (_, Some(old)) => Ok(keep_resolved(object, old)),
-            (_, None) => resolve(request.cluster, object).map_err(|why| request.forbid(object, why)),
+            (_, None) => (self.class_of(request.cluster, object))
+                .and_then(|class| resolve(object, class.as_deref().unwrap_or(&Value::Null)))
+                .map_err(|why| request.forbid(object, why)),
         }
     }
 
@@ -29,7 +61,8 @@ impl Plugin for Priority {
         if request.resource != CLASSES || !class.bool_at("globalDefault") {
             return Ok(());
         }
-        match default_class(request.cluster).filter(|other| request.old.is_none() || other.name() != class.name()) {
+        match self.default_class(request.cluster).filter(|other| request.old.is_none() || other.name() != class.name())
+        {
             None => Ok(()),
             Some(other) => {
                 let why = format!("PriorityClass {} is already marked as default", other.name());
@@ -37,12 +70,6 @@ impl Plugin for Priority {
             }
         }
     }
-}
-
-/// Two creates can race and leave two defaults, of which the lower counts.
-fn default_class(cluster: &dyn Lookup) -> Option<Value> {
-    let defaults = cluster.list(CLASSES, "").into_iter().filter(|class| class.bool_at("globalDefault"));
-    defaults.min_by_key(|class| class.int_at("value"))
 }
 
 /// An update made from the original manifest lacks what was filled in at creation.
@@ -57,11 +84,8 @@ fn keep_resolved(pod: &mut Value, old: &Value) -> Mutation {
     outcome
 }
 
-fn resolve(cluster: &dyn Lookup, pod: &mut Value) -> Result<Mutation, String> {
-    let class = match pod.str_at("spec.priorityClassName") {
-        "" => default_class(cluster).unwrap_or_default(),
-        name => cluster.get(CLASSES, "", name).ok_or_else(|| format!("no PriorityClass with name {name} was found"))?,
-    };
+/// `class` is `null` if the pod has none.
+fn resolve(pod: &mut Value, class: &Value) -> Result<Mutation, String> {
     let priority = class.int_at("value");
     let policy = class.at("preemptionPolicy").as_str().unwrap_or("PreemptLowerPriority");
     let contradiction = |what: &str, given: &str, computed: &str| {

@@ -2,12 +2,10 @@
 
 use async_trait::async_trait;
 use keelson_primitives::{JsonExt, Quantity, Status};
+use keelson_rules::storage_class_of;
 use serde_json::Value;
 
 use crate::{Mutation, Operation, Plugin, Request};
-
-/// The older way for a claim to name its class, which wins over the field.
-pub const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
 
 pub struct StorageObjectInUseProtection;
 
@@ -48,16 +46,14 @@ impl Plugin for PersistentVolumeClaimResize {
         if old.str_at("status.phase") != "Bound" {
             return Err(request.forbid(claim, "Only bound persistent volume claims can be expanded"));
         }
-        let class = request.cluster.get("storageclasses.storage.k8s.io", "", class_of(claim));
-        if class_of(claim) == class_of(old) && class.is_some_and(|class| class.bool_at("allowVolumeExpansion")) {
+        let class = request.cluster.get("storageclasses.storage.k8s.io", "", storage_class_of(claim));
+        if storage_class_of(claim) == storage_class_of(old)
+            && class.is_some_and(|class| class.bool_at("allowVolumeExpansion"))
+        {
             return Ok(());
         }
         let why = "only dynamically provisioned pvc can be resized and the storageclass that provisions the pvc must \
                    support resize";
         Err(request.forbid(claim, why))
     }
-}
-
-fn class_of(claim: &Value) -> &str {
-    claim.annotation(CLASS_ANNOTATION).unwrap_or(claim.str_at("spec.storageClassName"))
 }

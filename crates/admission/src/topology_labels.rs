@@ -20,12 +20,11 @@ impl Plugin for PodTopologyLabels {
     // A Binding passes its labels on to its pod.
     async fn mutate(&self, request: &Request<'_>, object: &mut Value) -> Result<Mutation, Status> {
         let name = object.str_at(if request.is(Operation::Create, "pods") { "spec.nodeName" } else { "target.name" });
-        let Some(node) = request.cluster.get("nodes", "", name) else { return Ok(Mutation::Unchanged) };
-        let mut outcome = Mutation::Unchanged;
-        for (key, value) in COPIED.into_iter().filter_map(|key| Some((key, node.label(key)?))) {
-            object.ensure_object("metadata.labels").insert(key.to_owned(), value.into());
-            outcome = Mutation::Changed;
+        let labels = COPIED.map(|key| Some((key.to_owned(), request.cluster.label("nodes", name, key)?.into())));
+        if labels.iter().all(Option::is_none) {
+            return Ok(Mutation::Unchanged);
         }
-        Ok(outcome)
+        object.ensure_object("metadata.labels").extend(labels.into_iter().flatten());
+        Ok(Mutation::Changed)
     }
 }

@@ -88,6 +88,10 @@ impl Registry {
         registry
     }
 
+    pub fn all(&self) -> &[Arc<Served>] {
+        &self.all
+    }
+
     pub fn find(&self, group: &str, version: &str, plural: &str) -> Option<&Arc<Served>> {
         self.by_plural.get(plural)?.iter().find(|it| it.resource.group == group && it.resource.version == version)
     }
@@ -121,6 +125,14 @@ impl Lookup for Registry {
         let Some(served) = self.named(resource) else { return Vec::new() };
         let (snapshot, filter) = (served.collection.snapshot(), Filter::in_namespace(namespace));
         snapshot.select(&filter, None).map(|object| object.to_value()).collect()
+    }
+
+    fn label(&self, resource: &str, name: &str, key: &str) -> Option<String> {
+        self.named(resource)?.collection.get("", name)?.labels().get(key).map(str::to_owned)
+    }
+
+    fn revision(&self, resource: &str) -> u64 {
+        self.named(resource).map_or(0, |served| served.collection.revision())
     }
 }
 

@@ -2,10 +2,13 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use http::header::CACHE_CONTROL;
+use http::{HeaderName, HeaderValue, Uri};
 use keelson_admission::Chain;
 use keelson_auth::UserInfo;
 use keelson_auth::token::KeyError;
@@ -13,16 +16,21 @@ use keelson_pki::{ClientVerifier, PkiError};
 use keelson_primitives::Status;
 use keelson_store::Store;
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use crate::access::Tokens;
 use crate::authorizer::Authorizer;
+use crate::metrics::Requests;
 use crate::registry::Registry;
 use crate::services::{Allocator, Collections};
 use crate::wire::body::{Body, RequestBody, Response};
 use crate::wire::encode;
 use crate::wire::media::Encoding;
+use crate::wire::query::Query;
 use crate::write::QuotaTurns;
 use crate::{Config, bootstrap, route};
+
+const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
 /// Why the server could not start.
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +66,9 @@ pub struct Shared {
     pub admission: Chain,
     pub quota_turns: QuotaTurns,
     pub services: Allocator,
+    pub requests: Requests,
+    /// The components of the control plane that run in this process.
+    pub local_components: parking_lot::Mutex<Vec<&'static str>>,
     /// Ends watches and streams.
     pub stopping: CancellationToken,
 }
@@ -82,6 +93,8 @@ impl ApiServer {
             admission: Chain::new(&config.feature_gates),
             quota_turns: QuotaTurns::default(),
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
+            requests: Requests::default(),
+            local_components: parking_lot::Mutex::default(),
             stopping: CancellationToken::new(),
             registry,
             store,
@@ -103,15 +116,50 @@ impl ApiServer {
     pub(crate) fn respond(
         &self,
         user: Option<UserInfo>,
-        request: http::Request<RequestBody>,
+        mut request: http::Request<RequestBody>,
     ) -> BoxFuture<'static, Response> {
         let server = self.0.clone();
         Box::pin(async move {
-            // Shared state changes only through commits, so a panic leaves nothing half done.
-            let outcome = AssertUnwindSafe(route::request(&server, user, request)).catch_unwind().await;
-            outcome.unwrap_or_else(|_| {
-                encode::status(Encoding::Json, &Status::internal("the request hit a bug; see the server's log"))
-            })
+            let measurement = server.requests.begin(&server.registry, &request, user.is_some());
+            if request.headers().contains_key(http::header::UPGRADE) {
+                request.extensions_mut().insert(measurement.clone());
+            }
+            let audit_id = request.headers().get(AUDIT_ID).filter(|id| !id.is_empty()).cloned();
+            let outcome = answer(&server, user, request, measurement.is_long_running()).await;
+            let mut response = outcome.unwrap_or_else(|status| encode::status(Encoding::Json, &status));
+            let headers = response.headers_mut();
+            headers.entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
+            headers.extend(audit_id.or_else(|| Uuid::new_v4().to_string().try_into().ok()).map(|id| (AUDIT_ID, id)));
+            measurement.follow(response)
         })
     }
+}
+
+/// Routes a request, and answers for it if it panics or takes longer than its client allows.
+async fn answer(
+    server: &Shared,
+    user: Option<UserInfo>,
+    request: http::Request<RequestBody>,
+    is_long_running: bool,
+) -> Result<Response, Status> {
+    let patience = if is_long_running { None } else { patience(request.uri())? };
+    // Shared state changes only through commits, so a panic or a timeout leaves nothing half done.
+    let routed = std::pin::pin!(AssertUnwindSafe(route::request(server, user, request)).catch_unwind());
+    let outcome = match patience {
+        None => routed.await,
+        Some(patience) => tokio::time::timeout(patience, routed)
+            .await
+            .map_err(|_| Status::timeout("request did not complete within the allotted timeout"))?,
+    };
+    outcome.map_err(|_| Status::internal("the request hit a bug; see the server's log"))
+}
+
+/// The `timeout` parameter, unless it is absent or not positive.
+fn patience(url: &Uri) -> Result<Option<Duration>, Status> {
+    let query = Query::parse(url.query().filter(|query| query.contains("timeout=")).unwrap_or_default());
+    let Some(text) = query.get("timeout").filter(|text| !text.is_empty()) else { return Ok(None) };
+    let nanos = keelson_schema::parse_duration(text).ok_or_else(|| {
+        Status::bad_request(format!("invalid timeout specified in the request URL - time: invalid duration {text:?}"))
+    })?;
+    Ok((nanos > 0).then(|| Duration::from_nanos(nanos.unsigned_abs())))
 }

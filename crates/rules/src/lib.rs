@@ -1,14 +1,19 @@
-//! Rules that several components must agree on: what a pod needs, and which nodes may run it.
+//! Rules that several components must agree on: what a pod needs, which nodes may run it, and what quotas count.
 
 mod affinity;
+mod claims;
+mod cron;
 mod needs;
 mod pod_resources;
 mod ports;
+pub mod quota;
 mod resource_list;
 mod resources;
 mod taints;
 
 pub use affinity::{NodeAffinity, NodeSelector};
+pub use claims::{STORAGE_CLASS_ANNOTATION, attributes_classes_of, storage_class_of};
+pub use cron::{Schedule, ScheduleError};
 pub use needs::{Constraint, PodNeeds};
 pub use pod_resources::QosClass;
 pub use ports::{HostPort, Protocol};

@@ -11,17 +11,17 @@ use serde_json::{Value, json};
 
 use crate::support::{Api, JSON, MERGE, config, config_map, names};
 
-const SERVICES: &str = "/api/v1/namespaces/default/services";
-const ADDRESSES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
+pub const SERVICES: &str = "/api/v1/namespaces/default/services";
+pub const ADDRESSES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 
-fn service(name: &str, mut spec: Value) -> Value {
+pub fn service(name: &str, mut spec: Value) -> Value {
     if !spec.has("ports") {
         spec.set_at("ports", json!([{"port": 80}]));
     }
     json!({"metadata": {"name": name}, "spec": spec})
 }
 
-fn on_node_port(name: &str, port: u16) -> Value {
+pub fn on_node_port(name: &str, port: u16) -> Value {
     service(name, json!({"type": "NodePort", "ports": [{"port": 80, "nodePort": port}]}))
 }
 
@@ -102,7 +102,7 @@ async fn what_is_taken_or_out_of_range_is_refused_also_after_a_restart() {
         (on_node_port("b", 30000), "port is already allocated"),
         (on_node_port("b", 80), "not in the valid range"),
         (service("b", json!({"clusterIP": address})), "IP is already allocated"),
-        (service("b", json!({"clusterIP": "10.96.0.15"})), "not in the valid range"),
+        (service("b", json!({"clusterIP": "10.96.0.15"})), "does not match the current range"),
     ] {
         let status = api.send("POST", SERVICES, &wanted).await.expect(422);
         assert!(status.str_at("message").contains(phrase), "{status}");

@@ -46,6 +46,7 @@ pub fn config() -> Config {
         service_account_issuer: "https://issuer.test".to_owned(),
         feature_gates: FeatureGates::default(),
         nodes: Arc::new(NoNodes),
+        build: Default::default(),
     }
 }
 
@@ -91,7 +92,10 @@ impl Api {
 
     pub async fn start_with(config: Config, store: Store) -> Self {
         let server = ApiServer::start(config, store.clone()).await.unwrap();
-        Self { server, store, user: UserInfo::new("admin", &["system:masters"]) }
+        let api = Self { server, store, user: UserInfo::new("admin", &["system:masters"]) };
+        // Pods need it, and no controller runs here. After a restart it is there already.
+        api.send("POST", "/api/v1/namespaces/default/serviceaccounts", &json!({"metadata": {"name": "default"}})).await;
+        api
     }
 
     pub fn as_user(&self, name: &str) -> Self {
