@@ -89,9 +89,9 @@ pub struct UpOptions {
     #[arg(long, value_name = "NAME")]
     pub node_name: Option<String>,
 
-    /// Where cluster IPs come from
-    #[arg(long, value_name = "CIDR", default_value = "10.96.0.0/16")]
-    pub service_range: IpNet,
+    /// Where cluster IPs come from: one range, or one of each IP family with the default first
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', default_value = "10.96.0.0/16")]
+    pub service_range: Vec<IpNet>,
 
     /// Where pod addresses come from; this node takes the first /24
     #[arg(long, value_name = "CIDR", default_value = "10.244.0.0/16")]

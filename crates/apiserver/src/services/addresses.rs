@@ -1,28 +1,43 @@
 //! Cluster IPs, each recorded as an IPAddress object that points at its Service.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use ipnet::IpNet;
-use keelson_primitives::{FieldErrors, FieldSelector, JsonExt, Status};
-use keelson_store::{Collection, Filter, Op};
+use keelson_primitives::{FieldErrors, JsonExt, Status};
+use keelson_store::{Collection, Op};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::families::{FAMILIES, IPS, family_of};
 use super::{Collections, has_cluster_ip, invalid, is_headless};
 use crate::write::stamp_new;
 
+const DEFAULT_RANGE: &str = "kubernetes";
+
 pub struct Addresses {
     configured: Vec<IpNet>,
     services: Collection,
     addresses: Collection,
     ranges: Collection,
+    /// The addresses of stored Services: a second opinion, because anyone with the right may delete an IPAddress.
+    held: Arc<Mutex<HashSet<IpAddr>>>,
 }
 
 impl Addresses {
     pub fn new(configured: Vec<IpNet>, collections: &Collections<'_>) -> Self {
         let Collections { services, addresses, ranges } = *collections;
-        Self { configured, services: services.clone(), addresses: addresses.clone(), ranges: ranges.clone() }
+        let held = Arc::new(Mutex::new(HashSet::new()));
+        let observed = held.clone();
+        services.observe(move |old, new| {
+            let [before, now] = [old, new].map(|service| held_by(service.map(|it| it.to_value()).as_ref()));
+            let mut held = observed.lock();
+            before.iter().for_each(|address| _ = held.remove(address));
+            held.extend(now);
+        });
+        Self { configured, services: services.clone(), addresses: addresses.clone(), ranges: ranges.clone(), held }
     }
 
     /// The cluster's families, the default one first.
@@ -57,42 +72,36 @@ impl Addresses {
         Ok(())
     }
 
-    /// The configured range of `family`, and then those that ServiceCIDR objects add.
+    /// The ranges of `family` in the ServiceCIDRs that are ready, the configured one first.
     fn ranges_of(&self, family: &str) -> Vec<IpNet> {
-        let mut ranges = self.configured.clone();
-        for added in self.ranges.snapshot().iter().filter(|added| !added.is_terminating()) {
-            for range in added.to_value().strings_at("spec.cidrs").filter_map(|text| text.parse().ok()) {
-                if !ranges.contains(&range) {
-                    ranges.push(range);
-                }
-            }
+        // The default ServiceCIDR is missing only until it has been restored.
+        let mut ranges =
+            if self.ranges.get("", DEFAULT_RANGE).is_none() { self.configured.clone() } else { Vec::new() };
+        for object in self.ranges.snapshot().iter().map(|object| object.to_value()).filter(is_ready) {
+            ranges.extend(object.strings_at("spec.cidrs").filter_map(|text| text.parse::<IpNet>().ok()));
         }
         ranges.retain(|range| family_of(range.addr()) == family);
+        ranges.sort_by_key(|range| !self.configured.contains(range));
         ranges
     }
 
-    fn check(&self, requested: &str, ranges: &[IpNet], dry_run: bool) -> Result<(), String> {
+    fn check(&self, requested: &str, ranges: &[IpNet], dry_run: bool) -> Result<(), &'static str> {
         let address: IpAddr = requested.parse().map_err(|_| "not an IP address")?;
         if !ranges.iter().any(|range| usable(range).contains(&number_of(address))) {
-            let ranges = ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
-            return Err(format!(
-                "the provided IP ({address}) is not in the valid range. The range of valid IPs is {ranges}"
-            ));
+            Err("the provided network does not match the current range")
+        } else if !dry_run && self.is_taken(address) {
+            Err("provided IP is already allocated")
+        } else {
+            Ok(())
         }
-        if !dry_run && (self.is_recorded(address) || self.is_primary_of_a_service(address)) {
-            return Err("provided IP is already allocated".into());
-        }
-        Ok(())
     }
 
     fn is_recorded(&self, address: IpAddr) -> bool {
         self.addresses.get("", &address.to_string()).is_some()
     }
 
-    /// A second opinion, because anyone with the right may delete an IPAddress.
-    fn is_primary_of_a_service(&self, address: IpAddr) -> bool {
-        let fields = Some(FieldSelector::equals("spec.clusterIP", &address.to_string()));
-        self.services.snapshot().select(&Filter { fields, ..Filter::default() }, None).next().is_some()
+    fn is_taken(&self, address: IpAddr) -> bool {
+        self.is_recorded(address) || self.held.lock().contains(&address)
     }
 
     fn choose(&self, ranges: &[IpNet]) -> Option<IpAddr> {
@@ -103,7 +112,7 @@ impl Addresses {
                 IpNet::V4(_) => IpAddr::from(Ipv4Addr::from_bits(number as u32)),
                 IpNet::V6(_) => IpAddr::from(Ipv6Addr::from_bits(number)),
             });
-            candidates.find(|address| !self.is_recorded(*address) && !self.is_primary_of_a_service(*address))
+            candidates.find(|address| !self.is_taken(*address))
         })
     }
 
@@ -145,6 +154,12 @@ impl Addresses {
         stamp_new(&mut record);
         self.addresses.create(&record)
     }
+}
+
+/// A ServiceCIDR is ready unless it is being deleted or its status says otherwise.
+fn is_ready(range: &Value) -> bool {
+    let ready = range.items_at("status.conditions").iter().find(|condition| condition.str_at("type") == "Ready");
+    !range.has("metadata.deletionTimestamp") && ready.is_none_or(|ready| ready.str_at("status") == "True")
 }
 
 fn parent(service: &Value) -> Value {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use keelson_apiserver::{ApiServer, Config, UserInfo};
+use keelson_apiserver::{ApiServer, Build, Config, UserInfo};
 use keelson_client::Client;
 use keelson_pki::ClusterPki;
 use keelson_store::Store;
@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::node::{Dialer, LocalNode};
 use super::plan::Plan;
 use super::{Server, Tasks, as_agent};
+use crate::cli::Component;
 use crate::data_dir::DataDir;
 
 /// The identity that applies manifests.
@@ -82,8 +83,14 @@ impl LocalApi {
             service_account_issuer: TOKEN_ISSUER.to_owned(),
             feature_gates: plan.options.feature_gates.clone(),
             nodes: Arc::new(node.map_or_else(Dialer::default, LocalNode::dialer)),
+            build: Build { commit: env!("KEELSON_COMMIT"), date: env!("KEELSON_COMMIT_DATE") },
         };
         let server = ApiServer::start(config, store).await?;
+        for (component, name) in [(Component::Controllers, "controller-manager"), (Component::Scheduler, "scheduler")] {
+            if plan.runs(component) {
+                server.add_local_component(name);
+            }
+        }
         let url = format!("https://{public}");
         pki.ensure_admin_kubeconfig(&data_dir.admin_kubeconfig(), &url)?;
         for listener in listeners {

@@ -33,9 +33,10 @@ impl LocalNode {
     pub async fn open(data_dir: &DataDir, plan: &Plan) -> Result<Self> {
         let options = &plan.options;
         let name = settle_name(data_dir, options.node_name.as_deref())?;
-        let ipnet::IpNet::V4(service_range) = options.service_range.trunc() else {
-            bail!("a node has no IPv6 yet; give an IPv4 --service-range");
+        let [ipnet::IpNet::V4(service_range)] = options.service_range[..] else {
+            bail!("a node has no IPv6 yet; give one IPv4 --service-range, or leave the node out of --components");
         };
+        let service_range = service_range.trunc();
         let runtime = match options.runtime {
             RuntimeChoice::Builtin => Arc::new(Builtin::open(data_dir.path()).await?),
         };
