@@ -61,7 +61,10 @@ async fn resource(
     check_served(&served.resource, &target, verb)?;
     let is_proxied = target.subresource == "proxy"
         || (served.name == "pods" && matches!(target.subresource, "log" | "exec" | "attach" | "portforward"));
-    let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate(&head.headers)? };
+    // What can only be created, such as a review or an eviction, has no table.
+    let verbs = served.resource.subresource(target.subresource).map_or(served.resource.verbs, |it| it.verbs);
+    let has_table = verbs != ["create"];
+    let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate_for(&head.headers, has_table)? };
     let accepted = if verb != Verb::Watch && query.flag("pretty") { accepted.pretty() } else { accepted };
     let warnings = Mutex::new(served.resource.deprecation.map(str::to_owned).into_iter().collect());
     let call = Call { server, served, user, verb, target, query, headers: &head.headers, accepted, warnings };

@@ -21,6 +21,8 @@ pub struct Column {
 enum Cell {
     StringAt(&'static str, &'static str),
     IntegerAt(&'static str),
+    BooleanAt(&'static str),
+    Json(fn(&Value) -> Value),
     Text(fn(&Value) -> String),
     Integer(fn(&Value) -> i64),
     Timed(fn(&Value, Timestamp) -> String),
@@ -56,9 +58,19 @@ impl Column {
         Self::new(name, description, Cell::IntegerAt(path)).typed("integer")
     }
 
+    /// The boolean at a path.
+    pub const fn boolean(name: &'static str, description: &'static str, path: &'static str) -> Self {
+        Self::new(name, description, Cell::BooleanAt(path)).typed("boolean")
+    }
+
     /// A computed string.
     pub const fn text(name: &'static str, description: &'static str, cell: fn(&Value) -> String) -> Self {
         Self::new(name, description, Cell::Text(cell))
+    }
+
+    /// A computed cell whose type varies, such as a number or `<none>`.
+    pub const fn json(name: &'static str, description: &'static str, cell: fn(&Value) -> Value) -> Self {
+        Self::new(name, description, Cell::Json(cell))
     }
 
     /// A computed integer.
@@ -69,6 +81,11 @@ impl Column {
     /// A computed string that depends on the time.
     pub const fn timed(name: &'static str, description: &'static str, cell: fn(&Value, Timestamp) -> String) -> Self {
         Self::new(name, description, Cell::Timed(cell))
+    }
+
+    /// Declares that the cells are names.
+    pub const fn naming(self) -> Self {
+        Self { format: "name", ..self }
     }
 
     /// Shows the column only with `-o wide`.
@@ -85,6 +102,8 @@ impl Column {
         match self.cell {
             Cell::StringAt(path, placeholder) => or(object.str_at(path), placeholder).into(),
             Cell::IntegerAt(path) => object.int_at(path).into(),
+            Cell::BooleanAt(path) => object.bool_at(path).into(),
+            Cell::Json(cell) => cell(object),
             Cell::Text(cell) => cell(object).into(),
             Cell::Integer(cell) => cell(object).into(),
             Cell::Timed(cell) => cell(object, now).into(),
@@ -158,4 +177,9 @@ pub fn containers(pod_spec: &Value, field: &str) -> String {
 pub fn condition<'a>(object: &'a Value, condition_type: &str) -> &'a Value {
     let mut conditions = object.items_at("status.conditions").iter();
     conditions.find(|condition| condition.str_at("type") == condition_type).unwrap_or(&Value::Null)
+}
+
+/// Whether the condition of this type in an object's status holds.
+pub fn is_true(object: &Value, condition_type: &str) -> bool {
+    condition(object, condition_type).str_at("status") == "True"
 }

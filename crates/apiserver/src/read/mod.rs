@@ -1,8 +1,10 @@
 //! Get, list and watch, all from memory.
 
+mod component_status;
 mod list;
 mod options;
 mod render;
+mod shard;
 mod watch;
 
 use std::time::Duration;
@@ -13,6 +15,7 @@ use keelson_store::{Revision, RevisionError, Store};
 
 use crate::call::Call;
 use crate::wire::body::Response;
+pub use component_status::component_statuses;
 pub use list::{list, select_page};
 pub use options::{ListOptions, parse_revision};
 pub use render::{Item, Renderer, object_response};

@@ -22,7 +22,6 @@ use crate::wire::body::{self, CHUNK_BYTES, Response};
 use crate::wire::encode;
 use crate::wire::media::{Accepted, Encoding, View};
 
-const META_VERSION: &str = "meta.k8s.io/v1";
 const METADATA_HEAD: &[u8] = br#"{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":"#;
 /// A long conversion lets other requests run after this many objects.
 const OBJECTS_PER_TURN: usize = 64;
@@ -57,14 +56,22 @@ pub fn object_response(call: &Call<'_>, code: StatusCode, item: Item) -> Result<
     let bytes = match call.served.resource.scale.filter(|_| call.target.subresource == "scale") {
         Some(scalable) => {
             let scale = scalable.read(&call.served.to_served(item.into_tree()));
-            encode::tree(encoding, &if call.accepted.view == View::Table { scale_table(scale) } else { scale })?.into()
+            encode::tree(
+                encoding,
+                &if call.accepted.view == View::Table {
+                    scale_table(scale, call.accepted.meta_version())
+                } else {
+                    scale
+                },
+            )?
+            .into()
         }
         None => Renderer::new(call)?.object(item, true)?,
     };
     Ok(body::whole(code, encoding.media_type(), bytes))
 }
 
-fn scale_table(scale: Value) -> Value {
+fn scale_table(scale: Value, meta_version: &str) -> Value {
     let columns = [
         ("Name", "string", "name", "The name of the object."),
         ("Desired", "integer", "", "The wanted number of replicas."),
@@ -73,9 +80,9 @@ fn scale_table(scale: Value) -> Value {
     let columns = columns.map(|(name, cell_type, format, description)| {
         json!({"name": name, "type": cell_type, "format": format, "description": description, "priority": 0})
     });
-    let object = json!({"kind": "PartialObjectMetadata", "apiVersion": META_VERSION, "metadata": scale.at("metadata")});
+    let object = json!({"kind": "PartialObjectMetadata", "apiVersion": meta_version, "metadata": scale.at("metadata")});
     let cells = json!([scale.name(), scale.int_at("spec.replicas"), scale.int_at("status.replicas")]);
-    let mut table = json!({"kind": "Table", "apiVersion": META_VERSION, "columnDefinitions": columns});
+    let mut table = json!({"kind": "Table", "apiVersion": meta_version, "columnDefinitions": columns});
     table.copy_from(&scale, "metadata.resourceVersion");
     table.set_at("rows", json!([{"cells": cells, "object": object}]));
     table
@@ -108,7 +115,7 @@ impl Renderer {
     }
 
     fn copies_json(&self) -> bool {
-        self.accepted.encoding == Encoding::Json && self.served.is_stored_version()
+        self.accepted.encoding == Encoding::Json && !self.accepted.is_beta && self.served.is_stored_version()
     }
 
     /// Renderers of one collection that have the same name give the same bytes.
@@ -139,7 +146,7 @@ impl Renderer {
     }
 
     pub async fn list(self, Page { objects, metadata }: Page) -> Result<Response, Status> {
-        let Accepted { encoding, view } = self.accepted;
+        let Accepted { encoding, view, .. } = self.accepted;
         if view == View::Metadata {
             return Err(wrong_shape("PartialObjectMetadata", "is a list"));
         }
@@ -175,7 +182,7 @@ impl Renderer {
             if turn > 0 {
                 tokio::task::yield_now().await;
             }
-            objects.iter().try_for_each(|object| take(self.list_item(object)))?;
+            objects.iter().try_for_each(|object| take(self.list_item(object.to_value())))?;
         }
         Ok(())
     }
@@ -208,11 +215,11 @@ impl Renderer {
         let mut head = match self.accepted.view {
             View::Object => json!({"kind": format!("{}List", resource.kind), "apiVersion": self.served.api_version}),
             View::Metadata | View::MetadataList => {
-                json!({"kind": "PartialObjectMetadataList", "apiVersion": META_VERSION})
+                json!({"kind": "PartialObjectMetadataList", "apiVersion": self.accepted.meta_version()})
             }
             View::Table => {
                 let columns = with_columns.then(|| resource.column_definitions());
-                json!({"kind": "Table", "apiVersion": META_VERSION, "columnDefinitions": columns})
+                json!({"kind": "Table", "apiVersion": self.accepted.meta_version(), "columnDefinitions": columns})
             }
         };
         head.set_at("metadata", metadata);
@@ -223,21 +230,28 @@ impl Renderer {
         if self.accepted.view == View::Table { "rows" } else { "items" }
     }
 
-    fn list_item(&self, object: &Object) -> Value {
+    /// A short list of objects that are not in the store, and so have no revision.
+    pub fn unstored_list(self, objects: Vec<Value>) -> Result<Response, Status> {
+        let (mut list, encoding) = (self.list_head(json!({}), true), self.accepted.encoding);
+        list.ensure_array(self.items_key()).extend(objects.into_iter().map(|object| self.list_item(object)));
+        Ok(body::whole(StatusCode::OK, encoding.media_type(), encode::tree(encoding, &list)?))
+    }
+
+    fn list_item(&self, object: Value) -> Value {
         match self.accepted.view {
             View::Object => {
-                let mut item = self.served.read(object);
+                let mut item = self.served.to_served(object);
                 item.remove_at("kind");
                 item.remove_at("apiVersion");
                 item
             }
-            View::Metadata | View::MetadataList => self.metadata_only(object.to_value()),
-            View::Table => self.row(object.to_value()),
+            View::Metadata | View::MetadataList => self.metadata_only(object),
+            View::Table => self.row(object),
         }
     }
 
     fn metadata_only(&self, object: Value) -> Value {
-        let mut partial = json!({"kind": "PartialObjectMetadata", "apiVersion": META_VERSION});
+        let mut partial = json!({"kind": "PartialObjectMetadata", "apiVersion": self.accepted.meta_version()});
         partial.set_at("metadata", self.served.to_served(object).remove_at("metadata"));
         partial
     }
@@ -290,7 +304,10 @@ impl JsonList {
         let pieces: [&[u8]; 3] = match self.renderer.accepted.view {
             View::Object if self.renderer.copies_json() => [b"{", object.after_type(), b""],
             View::MetadataList if self.renderer.copies_json() => [METADATA_HEAD, raw_metadata(object)?, b"}"],
-            _ => return serde_json::to_writer(chunk, &self.renderer.list_item(object)).map_err(Status::internal),
+            _ => {
+                return serde_json::to_writer(chunk, &self.renderer.list_item(object.to_value()))
+                    .map_err(Status::internal);
+            }
         };
         pieces.iter().for_each(|piece| chunk.extend_from_slice(piece));
         Ok(())

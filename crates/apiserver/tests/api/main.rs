@@ -6,6 +6,7 @@ mod allocation;
 mod connections;
 mod deletion;
 mod discovery;
+mod extensions;
 mod limits;
 mod operations;
 mod quota;

@@ -7,6 +7,15 @@ use crate::Field;
 use crate::defaults::Defaults;
 use crate::validation::selector::validate_label_selector;
 
+/// How a volume or claim named its class before there was a field for it.
+pub const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+
+/// Warns if a volume or claim has an annotation that a field of its spec has replaced.
+pub fn warn_of_annotation(object: Field, key: &'static str, since: &str, field: &str) {
+    let annotation = object.field("metadata.annotations").key(key);
+    annotation.when(!annotation.is_null()).warn(&format!("deprecated since {since}; use {field:?} attribute instead"));
+}
+
 /// Fills in the defaults of a claim's spec.
 pub fn default(spec: &mut Value) {
     spec.or_set("volumeMode", "Filesystem").round_resources("resources.limits").round_resources("resources.requests");
