@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use keelson_kinds::{Resource, Subresource};
 use keelson_openapi::OpenApi;
@@ -13,6 +16,11 @@ use serde_json::{Value, json};
 use crate::registry::Served;
 
 pub const AGGREGATED_MEDIA_TYPE: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
+
+/// Upstream's order, by the first word of a group. kubectl gives an ambiguous name to the first group that has it.
+const GROUP_ORDER: &str = "apiregistration apps events authentication authorization autoscaling batch certificates \
+    networking policy rbac storage admissionregistration apiextensions scheduling coordination node discovery resource \
+    flowcontrol";
 
 /// An encoded document, and a hash of it for its ETag.
 pub struct Document {
@@ -96,6 +104,8 @@ fn grouped(served: &[Arc<Served>]) -> Vec<Group<'_>> {
         let at = version.resources.partition_point(|other| other.plural < resource.plural);
         version.resources.insert(at, resource);
     }
+    let rank = |group: &Group<'_>| GROUP_ORDER.split(' ').position(|word| group.name.split('.').next() == Some(word));
+    groups.sort_by_key(|group| rank(group).unwrap_or(usize::MAX));
     groups
 }
 
@@ -109,8 +119,11 @@ fn legacy_resources(version: &Version<'_>) -> Value {
     let mut entries = Vec::new();
     for resource in &version.resources {
         let entry = |name: &str, singular: &str, kind: &str, verbs: &[&str]| json!({"name": name, "singularName": singular, "namespaced": resource.namespaced, "kind": kind, "verbs": verbs});
-        entries
-            .push(with_aliases(entry(resource.plural, &resource.singular(), resource.kind, resource.verbs), resource));
+        let mut own = entry(resource.plural, &resource.singular(), resource.kind, resource.verbs);
+        if resource.verbs.contains(&"watch") {
+            own.set_at("storageVersionHash", storage_version_hash(resource));
+        }
+        entries.push(with_aliases(own, resource));
         for subresource in resource.subresources {
             let (group, version, kind) = response_kind(resource, subresource);
             let mut entry = entry(&format!("{}/{}", resource.plural, subresource.name), "", kind, subresource.verbs);
@@ -122,6 +135,13 @@ fn legacy_resources(version: &Version<'_>) -> Value {
         }
     }
     json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version.api_version, "resources": entries})
+}
+
+/// Changes when objects come to be stored in another version, which tells a migrator to rewrite them.
+fn storage_version_hash(resource: &Resource) -> String {
+    let stored_as = resource.stored_as.map_or_else(|| resource.api_version(), str::to_owned);
+    let (group, version) = stored_as.split_once('/').unwrap_or(("", &stored_as));
+    STANDARD.encode(&digest(&SHA256, format!("{group}/{version}/{}", resource.kind).as_bytes()).as_ref()[..8])
 }
 
 fn with_aliases(mut entry: Value, resource: &Resource) -> Value {

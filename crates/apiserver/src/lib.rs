@@ -23,7 +23,7 @@ mod services;
 mod wire;
 mod write;
 
-pub use config::{Config, NodeDialer, NodeStream};
+pub use config::{Build, Config, NodeDialer, NodeStream};
 pub use keelson_auth::UserInfo;
 pub use server::{ApiServer, StartError};
 pub use wire::body::Body;

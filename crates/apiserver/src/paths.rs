@@ -1,47 +1,54 @@
-//! The paths that are not resources: health, version, discovery and OpenAPI.
+//! The paths that are not resources: health, metrics, version, discovery and OpenAPI.
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CACHE_CONTROL, ETAG, IF_NONE_MATCH, VARY};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
-use keelson_primitives::{GIT_VERSION, KUBERNETES_MAJOR, KUBERNETES_MINOR, Status};
+use keelson_primitives::{GIT_VERSION, JsonExt, KUBERNETES_MAJOR, KUBERNETES_MINOR, Status};
 use serde_json::{Value, json};
 
 use crate::discovery::AGGREGATED_MEDIA_TYPE;
 use crate::server::Shared;
 use crate::wire::body::{self, Response};
-use crate::wire::media::{self, Encoding, MediaRange};
+use crate::wire::encode;
+use crate::wire::media::{self, Accepted, Encoding, MediaRange};
 use crate::wire::query::Query;
 use crate::wire::target::method_not_allowed;
+use crate::{health, metrics};
 
 const JSON: &str = "application/json";
 const OPENAPI_V2_PROTOBUF: &str = "application/com.github.proto-openapi.spec.v2.v1.0+protobuf";
-const OTHER_PATHS: [&str; 8] = [
+const OTHER_PATHS: [&str; 7] = [
     "/.well-known/openid-configuration",
-    "/openid/v1/jwks",
-    "/healthz",
-    "/livez",
+    "/metrics",
+    "/metrics/slis",
     "/openapi/v2",
     "/openapi/v3",
-    "/readyz",
+    "/openid/v1/jwks",
     "/version",
 ];
 
-pub fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Status> {
+pub async fn serve(server: &Shared, path: &str, head: &Parts) -> Result<Response, Status> {
     let path = path.trim_matches('/');
     let query = Query::parse(head.uri.query().unwrap_or_default());
     let response = match path.split_once('/').unwrap_or((path, "")) {
         ("", _) => index(server),
-        (probe @ ("healthz" | "livez" | "readyz"), check) => health(server, probe, check, &query)?,
+        (probe, check) if health::PROBES.contains(&probe) => health::serve(server, probe, check, &query).await?,
+        ("metrics", "") => body::whole(StatusCode::OK, metrics::MEDIA_TYPE, metrics::all(server)),
+        ("metrics", "slis") => body::whole(StatusCode::OK, metrics::MEDIA_TYPE, metrics::health_checks(server).await),
         (".well-known", "openid-configuration") => server.tokens.configuration(server.config.advertise_address),
         ("openid", "v1/jwks") => server.tokens.key_set(),
-        ("version", "") => json_response(&version()),
+        ("version", "") => json_response(&version(server)),
         ("api" | "apis", _) => discovery(server, path, head)?,
         ("openapi", "v2") => openapi_v2(server, head)?,
         ("openapi", rest) => openapi_v3(server, rest, head, &query)?,
         _ => return Err(Status::no_such_path()),
     };
-    if matches!(head.method, Method::GET | Method::HEAD) { Ok(response) } else { Err(method_not_allowed()) }
+    match head.method {
+        Method::GET if media::accepts_gzip(&head.headers) => Ok(body::gzip(response)),
+        Method::GET | Method::HEAD => Ok(response),
+        _ => Err(method_not_allowed()),
+    }
 }
 
 fn json_response(document: &Value) -> Response {
@@ -50,34 +57,16 @@ fn json_response(document: &Value) -> Response {
 
 fn index(server: &Shared) -> Response {
     let discovery = server.registry.discovery().paths().map(|path| format!("/{path}"));
-    json_response(&json!({"paths": discovery.chain(OTHER_PATHS.map(str::to_owned)).collect::<Value>()}))
+    let mut paths: Vec<_> = discovery.chain(OTHER_PATHS.map(str::to_owned)).collect();
+    for probe in health::PROBES {
+        paths.push(format!("/{probe}"));
+        paths.extend(health::checks(probe).iter().map(|check| format!("/{probe}/{check}")));
+    }
+    paths.sort();
+    json_response(&json!({"paths": paths}))
 }
 
-/// `only` names a single check, or is empty for all of them.
-fn health(server: &Shared, probe: &str, only: &str, query: &Query<'_>) -> Result<Response, Status> {
-    let mut checks = vec![("ping", true)];
-    if probe == "readyz" {
-        checks.push(("shutdown", !server.stopping.is_cancelled()));
-    }
-    checks.retain(|(name, _)| only.is_empty() || *name == only);
-    if checks.is_empty() {
-        return Err(Status::no_such_path());
-    }
-    checks.retain(|(name, _)| query.all("exclude").all(|excluded| excluded != *name));
-
-    let passed = checks.iter().all(|(_, passed)| *passed);
-    let line =
-        |(name, passed): &(&str, bool)| if *passed { format!("[+]{name} ok\n") } else { format!("[-]{name} failed\n") };
-    let report = || checks.iter().map(line).collect::<String>();
-    let (code, text) = match (passed, query.get("verbose")) {
-        (true, None) => (StatusCode::OK, "ok".to_owned()),
-        (true, Some(_)) => (StatusCode::OK, format!("{}{probe} check passed\n", report())),
-        (false, _) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{}{probe} check failed\n", report())),
-    };
-    Ok(body::whole(code, "text/plain; charset=utf-8", text))
-}
-
-fn version() -> Value {
+pub fn version(server: &Shared) -> Value {
     let architecture = match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
@@ -89,10 +78,12 @@ fn version() -> Value {
         "minor": KUBERNETES_MINOR,
         "emulationMajor": KUBERNETES_MAJOR,
         "emulationMinor": KUBERNETES_MINOR,
+        "minCompatibilityMajor": KUBERNETES_MAJOR,
+        "minCompatibilityMinor": KUBERNETES_MINOR.parse().map(|minor: u32| (minor - 1).to_string()).unwrap_or_default(),
         "gitVersion": GIT_VERSION,
-        "gitCommit": "",
+        "gitCommit": server.config.build.commit,
         "gitTreeState": "",
-        "buildDate": "",
+        "buildDate": server.config.build.date,
         "goVersion": "",
         "compiler": "rustc",
         "platform": format!("{}/{architecture}", std::env::consts::OS),
@@ -109,12 +100,19 @@ fn discovery(server: &Shared, path: &str, head: &Parts) -> Result<Response, Stat
     if let Some(document) = discovery.aggregated(path).filter(|_| wanted == Some(aggregated)) {
         return Ok(tagged(head, AGGREGATED_MEDIA_TYPE, &document.bytes, &document.hash, "public"));
     }
-    if path == "api" {
+    let document = if path == "api" {
         let address = json!({"clientCIDR": "0.0.0.0/0", "serverAddress": server.config.advertise_address});
-        let versions = json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": [address]});
-        return Ok(json_response(&versions));
+        json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": [address]}).to_string().into()
+    } else {
+        discovery.legacy(path).ok_or_else(Status::no_such_path)?.clone()
+    };
+    let encoding = Accepted::negotiate(&head.headers)?.encoding;
+    if encoding == Encoding::Json {
+        return Ok(body::whole(StatusCode::OK, JSON, document));
     }
-    Ok(body::whole(StatusCode::OK, JSON, discovery.legacy(path).ok_or_else(Status::no_such_path)?.clone()))
+    let mut tree: Value = serde_json::from_slice(&document).map_err(Status::internal)?;
+    tree.set_at("apiVersion", "v1");
+    Ok(body::whole(StatusCode::OK, encoding.media_type(), encode::tree(encoding, &tree)?))
 }
 
 fn openapi_v2(server: &Shared, head: &Parts) -> Result<Response, Status> {
@@ -145,7 +143,9 @@ fn openapi_v3(server: &Shared, path: &str, head: &Parts, query: &Query<'_>) -> R
         _ => path.strip_prefix("v3/").and_then(|group_version| openapi.document(group_version)),
     };
     let document = document.ok_or_else(Status::no_such_path)?;
-    require_json(head)?;
+    if path != "v3" {
+        require_json(head)?;
+    }
     let names_its_content = query.text("hash") == document.hash;
     let caching = if names_its_content { "public, immutable, max-age=31536000" } else { "no-cache, private" };
     Ok(tagged(head, JSON, &document.bytes, &document.hash, caching))

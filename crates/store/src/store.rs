@@ -144,6 +144,12 @@ impl Store {
         async { Ok(outcome.await?.swap_remove(0)) }
     }
 
+    /// Waits for the writer to get through what has queued. False if it has stopped.
+    pub async fn ping(&self) -> bool {
+        let (reply, outcome) = oneshot::channel();
+        self.writer.inbox.send(Message::Commit(Vec::new(), reply)).is_ok() && matches!(outcome.await, Ok(Ok(_)))
+    }
+
     /// The latest revision. It never moves back, across restarts too.
     pub fn revision(&self) -> Revision {
         self.shared.state.read().revision

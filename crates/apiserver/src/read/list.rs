@@ -61,9 +61,12 @@ pub async fn select_page(call: &Call<'_>, options: &ListOptions<'_>) -> Result<P
     let objects: Vec<_> = selected.by_ref().take(options.limit.unwrap_or(usize::MAX)).cloned().collect();
 
     let mut metadata = json!({"resourceVersion": snapshot.revision().to_string()});
+    if let Some(shard) = &options.shard {
+        metadata.set_at("shardInfo.selector", shard.as_str());
+    }
     if let (Some(last), Some(_)) = (objects.last(), selected.peek()) {
         let known = cursor.and_then(|cursor| cursor.remaining?.checked_sub(objects.len()));
-        let countable = filter.labels.is_none() && filter.fields.is_none();
+        let countable = filter.labels.is_none() && filter.fields.is_none() && filter.also.is_none();
         let remaining = countable.then(|| known.unwrap_or_else(|| selected.count()));
         let next = Cursor { revision: Some(snapshot.revision()), after: last.key().to_owned(), remaining };
         call.served.collection.pin(&snapshot);

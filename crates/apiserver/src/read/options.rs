@@ -1,11 +1,13 @@
 //! The query parameters of a list, a watch or the deletion of a collection.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use keelson_kinds::Resource;
 use keelson_primitives::{FieldErrors, FieldSelector, Selector, Status};
 use keelson_store::{Filter, Revision};
 
+use super::shard::Shard;
 use crate::call::Call;
 use crate::wire::query::Query;
 
@@ -15,6 +17,8 @@ const INITIAL_EVENTS: &str = "sendInitialEvents";
 /// Checked options.
 pub struct ListOptions<'a> {
     pub filter: Filter,
+    /// The shard that `filter` is limited to, as a list echoes it.
+    pub shard: Option<String>,
     /// `None` for an absent resourceVersion and for `0`.
     pub revision: Option<Revision>,
     /// The list must show `revision` itself, and nothing later.
@@ -29,7 +33,12 @@ pub struct ListOptions<'a> {
 impl<'a> ListOptions<'a> {
     pub fn parse(call: &'a Call<'_>, watch: bool) -> Result<Self, Status> {
         let query = &call.query;
-        let filter = filter(call)?;
+        let (mut filter, shard) = (filter(call)?, shard(call)?);
+        let shard = shard.map(|shard| {
+            let spelling = shard.to_string();
+            filter.also = Some(Arc::new(move |object| shard.contains(object)));
+            spelling
+        });
         let limit = query.integer("limit")?.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
         let timeout_seconds = query.integer("timeoutSeconds")?.filter(|seconds| *seconds != 0);
         validate(query, watch).map_err(|errors| Status::invalid("ListOptions.meta.k8s.io", "", errors))?;
@@ -41,6 +50,7 @@ impl<'a> ListOptions<'a> {
         }
         Ok(Self {
             filter,
+            shard,
             revision,
             // Before there was a parameter for it, a limit asked for the exact version.
             exact: query.text(MATCH) == "Exact" || (query.text(MATCH).is_empty() && limit.is_some()),
@@ -73,6 +83,9 @@ fn filter(call: &Call<'_>) -> Result<Filter, Status> {
         return Err(Status::bad_request(format!("field label not supported: {}", term.field)));
     }
     if !call.target.name.is_empty() {
+        if !fields.is_empty() && fields.exact("metadata.name") != Some(call.target.name) {
+            return Err(Status::bad_request("fieldSelector metadata.name doesn't match requested name"));
+        }
         fields.requirements.extend(FieldSelector::equals("metadata.name", call.target.name).requirements);
     }
     Ok(Filter {
@@ -80,6 +93,20 @@ fn filter(call: &Call<'_>) -> Result<Filter, Status> {
         fields: (!fields.is_empty()).then_some(fields),
         ..Filter::in_namespace(call.target.namespace)
     })
+}
+
+fn shard(call: &Call<'_>) -> Result<Option<Shard>, Status> {
+    match call.query.text("shardSelector") {
+        "" => Ok(None),
+        // Clients tell from the missing `shardInfo` that they have to filter by themselves.
+        _ if !call.server.config.feature_gates.enabled("ShardedListAndWatch") => {
+            call.warn(vec!["shardSelector is ignored: the feature gate ShardedListAndWatch is off".into()]);
+            Ok(None)
+        }
+        text => Shard::parse(text)
+            .map(Some)
+            .map_err(|fault| Status::bad_request(format!("invalid shard selector: {fault}"))),
+    }
 }
 
 fn is_selectable(resource: &Resource, field: &str) -> bool {
@@ -94,10 +121,13 @@ fn is_selectable(resource: &Resource, field: &str) -> bool {
 fn validate(query: &Query<'_>, watch: bool) -> Result<(), FieldErrors> {
     let (version, matching) = (query.text("resourceVersion"), query.text(MATCH));
     let (matches, sets_initial_events) = (!matching.is_empty(), query.get(INITIAL_EVENTS).is_some());
+    // A watch from no version implies initial events, and with them a match.
+    let implies_match = watch && !sets_initial_events && matches!(version, "" | "0");
     let mut errors = FieldErrors::new();
     #[rustfmt::skip]
     let forbidden = [
-        (matches && !query.text("continue").is_empty(), "resourceVersionMatch is forbidden when continue is provided"),
+        ((matches || implies_match) && !query.text("continue").is_empty(),
+            "resourceVersionMatch is forbidden when continue is provided"),
         (!watch && matches && version.is_empty(),
             "resourceVersionMatch is forbidden unless resourceVersion is provided"),
         (!watch && matching == "Exact" && version == "0",

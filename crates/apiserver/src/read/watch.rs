@@ -17,6 +17,7 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use super::{Item, ListOptions, Renderer, reach, unavailable_revision};
 use crate::call::Call;
+use crate::metrics::WatchEvents;
 use crate::wire::body::{self, Response};
 use crate::wire::encode;
 use crate::wire::media::{Encoding, View};
@@ -50,6 +51,7 @@ pub async fn watch(call: &Call<'_>) -> Result<Response, Status> {
     let deadline = Instant::now() + timeout;
     let mut events = Events {
         watch,
+        sent: call.server.requests.watch_events(&call.served.resource),
         form: renderer.name(),
         owes_columns: renderer.accepted.view == View::Table,
         renderer,
@@ -81,6 +83,7 @@ async fn begin(call: &Call<'_>, options: &ListOptions<'_>) -> Result<Watch, Stat
 /// The state of one watch's response.
 struct Events {
     watch: Watch,
+    sent: WatchEvents,
     renderer: Renderer,
     /// The name under which watchers share a converted event.
     form: String,
@@ -138,6 +141,7 @@ impl Events {
 
     fn write_event(&mut self, chunk: &mut Vec<u8>, event: &Event) -> Result<(), Status> {
         let (encoding, kind) = (self.renderer.accepted.encoding, event.kind().as_str());
+        let start = chunk.len();
         let render = |with_columns| self.renderer.object(Item::Stored(event.object().clone()), with_columns);
         if self.renderer.is_verbatim() {
             write_frame(chunk, encoding, kind, event.object().json());
@@ -147,6 +151,7 @@ impl Events {
         } else {
             write_frame(chunk, encoding, kind, &event.encoded(&self.form, || render(false))?);
         }
+        self.sent.observe(chunk.len() - start);
         Ok(())
     }
 

@@ -49,6 +49,22 @@ impl RequestBody {
         }
     }
 
+    /// Takes the body to pass it on as it arrives, whatever its size.
+    pub fn stream(&mut self) -> Body {
+        match mem::replace(self, Self::InMemory(Bytes::new())) {
+            Self::InMemory(bytes) => full(bytes),
+            Self::Network(incoming) => incoming.map_err(io::Error::other).boxed_unsync(),
+        }
+    }
+
+    /// The size that the client stated, or 0.
+    pub fn announced_size(&self) -> u64 {
+        match self {
+            Self::InMemory(bytes) => bytes.len() as u64,
+            Self::Network(incoming) => http_body::Body::size_hint(incoming).lower(),
+        }
+    }
+
     /// Skips a body that was not needed. HTTP/1.1 would otherwise have to close the connection.
     pub async fn discard(self) {
         if let Self::Network(incoming) = self
@@ -70,7 +86,12 @@ fn response(code: StatusCode, content_type: &'static str, body: Body) -> Respons
 
 /// A response whose body is already complete.
 pub fn whole(code: StatusCode, content_type: &'static str, bytes: impl Into<Bytes>) -> Response {
-    response(code, content_type, Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+    response(code, content_type, full(bytes.into()))
+}
+
+/// A body that is already complete.
+pub fn full(bytes: Bytes) -> Body {
+    Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
 /// A response whose body is produced as the client reads it.

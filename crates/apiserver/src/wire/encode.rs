@@ -14,6 +14,8 @@ const MAX_WARNING_BYTES: usize = 8 << 10;
 
 /// The catalog's type for a kind that the server itself relies on.
 pub fn builtin_type(api_version: &str, kind: &str) -> Result<Type<'static>, Status> {
+    // Both versions of partial metadata have one shape.
+    let api_version = if api_version == "meta.k8s.io/v1beta1" { "meta.k8s.io/v1" } else { api_version };
     let found = Catalog::builtin().kind_of(api_version, kind);
     found.ok_or_else(|| Status::internal(format!("the catalog lacks {kind} of {api_version}")))
 }

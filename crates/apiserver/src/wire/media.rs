@@ -53,21 +53,33 @@ pub enum View {
 pub struct Accepted {
     pub encoding: Encoding,
     pub view: View,
+    /// The view was asked for in `meta.k8s.io/v1beta1`, which has the same shape as `v1`.
+    pub is_beta: bool,
 }
 
 impl Accepted {
     /// The client's most preferred representation among those that exist.
     pub fn negotiate(headers: &HeaderMap) -> Result<Self, Status> {
+        Self::negotiate_for(headers, true)
+    }
+
+    /// The same, for an endpoint that may have no table.
+    pub fn negotiate_for(headers: &HeaderMap, has_table: bool) -> Result<Self, Status> {
         let accept = header(headers, ACCEPT);
         if accept.trim().is_empty() {
             return Ok(Self::default());
         }
         let ranges = MediaRange::preferred(accept);
-        ranges.iter().find_map(Self::within).ok_or_else(|| {
+        ranges.iter().filter_map(Self::within).find(|it| has_table || it.view != View::Table).ok_or_else(|| {
             let known_encoding = ranges.iter().any(|range| range.encoding().is_some());
             let status = Status::from_code(406, format!("only the following media types are accepted: {SUPPORTED}"));
             if known_encoding { status } else { status.about("", "") }
         })
+    }
+
+    /// The `apiVersion` of a table or of partial metadata.
+    pub fn meta_version(self) -> &'static str {
+        if self.is_beta { "meta.k8s.io/v1beta1" } else { "meta.k8s.io/v1" }
     }
 
     /// The same, but indented if it is JSON.
@@ -79,12 +91,12 @@ impl Accepted {
         let encoding = range.encoding()?;
         let view = match range.conversion() {
             ("", "", "") => View::Object,
-            ("meta.k8s.io", "v1", "Table") if encoding != Encoding::Protobuf => View::Table,
-            ("meta.k8s.io", "v1", "PartialObjectMetadata") => View::Metadata,
-            ("meta.k8s.io", "v1", "PartialObjectMetadataList") => View::MetadataList,
+            ("meta.k8s.io", "v1" | "v1beta1", "Table") if encoding != Encoding::Protobuf => View::Table,
+            ("meta.k8s.io", "v1" | "v1beta1", "PartialObjectMetadata") => View::Metadata,
+            ("meta.k8s.io", "v1" | "v1beta1", "PartialObjectMetadataList") => View::MetadataList,
             _ => return None,
         };
-        Some(Self { encoding, view })
+        Some(Self { encoding, view, is_beta: range.conversion().1 == "v1beta1" })
     }
 }
 

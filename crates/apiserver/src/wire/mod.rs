@@ -5,3 +5,5 @@ pub mod encode;
 pub mod media;
 pub mod query;
 pub mod target;
+pub mod upgrade;
+pub mod websocket;

@@ -59,6 +59,7 @@ impl<'a> Target<'a> {
             _ if self.watch_prefix => return None,
             Method::GET if collection => Verb::List,
             Method::GET => Verb::Get,
+            Method::HEAD | Method::OPTIONS if self.subresource == "proxy" => Verb::Get,
             Method::POST => Verb::Create,
             Method::PUT => Verb::Update,
             Method::PATCH => Verb::Patch,

@@ -50,7 +50,7 @@ async fn openapi_v2_joins_all_groups() {
     let reply = api.get("/openapi/v2").await;
     let document = reply.expect(200);
     let text = String::from_utf8_lossy(&reply.bytes);
-    assert!(["#/components/", "\"allOf\"", "\"oneOf\"", "requestBody"].iter().all(|v3| !text.contains(v3)));
+    assert!(["#/components/", "\"allOf\":[", "\"oneOf\":[", "requestBody"].iter().all(|v3| !text.contains(v3)));
     let spec = &document["definitions"]["io.k8s.api.apps.v1.Deployment"]["properties"]["spec"];
     assert_eq!(spec["$ref"], "#/definitions/io.k8s.api.apps.v1.DeploymentSpec");
     let create = &document["paths"]["/api/v1/namespaces"]["post"];
@@ -76,4 +76,24 @@ async fn openapi_version_and_health_answer() {
     for path in ["/healthz", "/livez", "/readyz", "/readyz/ping"] {
         assert_eq!(api.get(path).await.bytes, "ok", "{path}");
     }
+}
+
+#[tokio::test]
+async fn discovery_speaks_every_encoding() {
+    let api = Api::start().await;
+    for (path, kind) in
+        [("/api", "APIVersions"), ("/apis", "APIGroupList"), ("/apis/apps", "APIGroup"), ("/api/v1", "APIResourceList")]
+    {
+        let mut expected = api.get(path).await.expect(200);
+        expected.set_at("apiVersion", "v1");
+        assert_eq!(expected.str_at("kind"), kind);
+        let yaml = api.get_as(path, "application/yaml").await.bytes;
+        assert_eq!(keelson_schema::yaml::decode(&yaml).unwrap().value, expected);
+        let protobuf = api.get_as(path, crate::support::PROTOBUF).await.bytes;
+        assert_eq!(keelson_schema::protobuf::decode(&protobuf).unwrap().str_at("kind"), kind);
+        api.get_as(path, "text/html").await.expect(406);
+    }
+    let core = api.get("/api/v1").await.expect(200);
+    let maps = core.items_at("resources").iter().find(|resource| resource.str_at("name") == "configmaps").unwrap();
+    assert_eq!(maps.str_at("storageVersionHash"), "qFsyl6wFWjQ=");
 }

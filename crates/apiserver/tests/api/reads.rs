@@ -176,3 +176,17 @@ async fn history_from_before_a_restart_is_gone() {
     let expired = resume(&page).await.expect(410);
     assert_eq!(names(&resume(&expired).await.expect(200)), ["b", "c"]);
 }
+
+#[tokio::test]
+async fn older_spellings_still_work() {
+    let api = with_config_maps(&["a", "b"]).await;
+    let path = "/api/v1/watch/namespaces/default/configmaps/b";
+    assert_eq!(api.watch(path, "", JSON).await.take(1).await, ["ADDED b"]);
+    api.get(&format!("{path}?fieldSelector=metadata.name%3Da")).await.expect(400);
+    api.get(&format!("{path}?continue=x")).await.expect(422);
+    api.get(&format!("{CONFIG_MAPS}/a%25b")).await.expect(400);
+    for kind in ["Table", "PartialObjectMetadataList"] {
+        let list = api.get_as(CONFIG_MAPS, &format!("{JSON};as={kind};g=meta.k8s.io;v=v1beta1")).await.expect(200);
+        assert_eq!((list.str_at("kind"), list.str_at("apiVersion")), (kind, "meta.k8s.io/v1beta1"));
+    }
+}

@@ -1,6 +1,5 @@
 //! Logs, exec, attach and port-forward: checks the options, then hands the request to the pod's node.
 
-use std::error::Error;
 use std::io;
 
 use bytes::Bytes;
@@ -8,18 +7,17 @@ use form_urlencoded::Serializer;
 use futures_util::TryStreamExt;
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{HeaderMap, HeaderName, Method, StatusCode};
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::client::conn::http1;
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use keelson_admission::Operation;
 use keelson_primitives::{FieldErrors, JsonExt, Status, time};
 use serde_json::Value;
 
+use super::exchange;
 use crate::call::Call;
 use crate::wire::body::{self, Response};
 use crate::wire::query::Query;
+use crate::wire::upgrade::Upgrade;
 
 const MAX_ERROR_BYTES: usize = 64 << 10;
 
@@ -40,7 +38,7 @@ pub async fn logs(call: &Call<'_>) -> Result<Response, Status> {
 }
 
 /// `exec`, `attach` or `portforward`. Once both ends have switched protocols, bytes pass through untouched.
-pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<OnUpgrade>) -> Result<Response, Status> {
+pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<Upgrade>) -> Result<Response, Status> {
     call.admit_without_object(call.admission(Operation::Connect, call.target.name, None, false)).await?;
     let pod = call.stored()?.to_value();
     let path = stream_path(call.target.subresource, &pod, &call.query)?;
@@ -48,24 +46,12 @@ pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<OnUpgrade>
         return Err(Status::bad_request(format!("pod {} does not have a host assigned", pod.name())));
     }
     let client = upgrade.ok_or_else(|| Status::bad_request("Upgrade request required"))?;
-    let mut answer = ask_node(call, &pod, method, &path, upgrade_headers(call.headers)).await?;
+    let answer = ask_node(call, &pod, method, &path, upgrade_headers(call.headers)).await?;
     if answer.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Err(refusal(answer).await);
     }
-    let node = hyper::upgrade::on(&mut answer);
-    let splice = async move {
-        let (client, node) = tokio::try_join!(client, node).map_err(io::Error::other)?;
-        tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(node)).await
-    };
-    let stopping = call.server.stopping.child_token();
-    tokio::spawn(async move {
-        if let Some(Err(error)) = stopping.run_until_cancelled(splice).await {
-            tracing::debug!("a stream to a node ended: {error}");
-        }
-    });
-    let mut response = body::whole(StatusCode::SWITCHING_PROTOCOLS, "text/plain", Bytes::new());
-    *response.headers_mut() = upgrade_headers(answer.headers());
-    Ok(response)
+    let headers = upgrade_headers(answer.headers());
+    Ok(exchange::splice(call, client, answer, headers))
 }
 
 /// The query for the kubelet's log route.
@@ -150,13 +136,9 @@ async fn ask_node(
     let node = pod.str_at("spec.nodeName");
     let exchange = async {
         let mut request =
-            http::Request::builder().method(method).uri(path).header(HOST, node).body(Empty::<Bytes>::new())?;
+            http::Request::builder().method(method).uri(path).header(HOST, node).body(body::full(Bytes::new()))?;
         request.headers_mut().extend(headers);
-        let stream = call.server.config.nodes.dial(node).await?;
-        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        // It ends by itself when the response is dropped, and its errors surface there.
-        tokio::spawn(connection.with_upgrades());
-        Ok::<_, Box<dyn Error + Send + Sync>>(sender.send_request(request).await?)
+        exchange::send(call.server.config.nodes.dial(node).await?, request).await
     };
     exchange.await.map_err(|error| Status::unavailable(format!("error dialing backend on node {node}: {error}")))
 }
