@@ -1,5 +1,6 @@
 //! Tests of the built binary. Each has a cluster of its own.
 
+mod admission;
 mod apply;
 mod fixtures;
 mod interop;
