@@ -117,13 +117,23 @@ async fn ensure_system_objects(server: &ApiServer) -> Result<(), StartError> {
         object: json!({"metadata": {"name": name}}),
         existing: Existing::Stays,
     };
-    let mut ranges = json!({"metadata": {"name": KUBERNETES}, "spec": {"cidrs": range_names(&config.service_ranges)}});
-    let mut ready = json!({"type": "Ready", "status": "True", "message": "Kubernetes default Service CIDR is ready"});
-    ready.set_at("lastTransitionTime", keelson_primitives::time::now());
-    ranges.set_at("status.conditions", vec![ready]);
+    let ranges = json!({"metadata": {"name": KUBERNETES}, "spec": {"cidrs": range_names(&config.service_ranges)}});
     let ranges = Wanted { resource: SERVICE_RANGES, object: ranges, existing: Existing::Takes(&["spec"]) };
     ensure_all(server, NAMESPACES.map(namespace).into_iter().chain([ranges]).chain(flow_control()).collect()).await?;
-    ensure_all(server, kubernetes_service(config)).await
+    tokio::try_join!(ensure_all(server, kubernetes_service(config)), mark_default_range_ready(server)).map(drop)
+}
+
+/// A controller looks after the status of other ServiceCIDRs, and of this one once it has a condition.
+async fn mark_default_range_ready(server: &ApiServer) -> Result<(), StartError> {
+    let served = server.0.registry.builtin(SERVICE_RANGES);
+    let stored = served.collection.get("", KUBERNETES).map(|stored| served.read(&stored));
+    let Some(mut range) = stored.filter(|range| !range.has("status.conditions")) else { return Ok(()) };
+    let mut ready = json!({"type": "Ready", "status": "True", "message": "Kubernetes default Service CIDR is ready"});
+    ready.set_at("lastTransitionTime", keelson_primitives::time::now());
+    range.set_at("status.conditions", vec![ready]);
+    let path = format!("{}/{KUBERNETES}/status", collection_path(served, ""));
+    let outcome = send(server, Method::PUT, &path, &range).await;
+    outcome.map_err(|source| StartError::Bootstrap { object: format!("the status of {SERVICE_RANGES}"), source })
 }
 
 fn role_or_binding(object: Value) -> Wanted {

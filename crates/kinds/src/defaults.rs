@@ -1,6 +1,7 @@
 //! Setting fields that a client left unset.
 
 use keelson_primitives::{JsonExt, Quantity};
+use keelson_schema::{Catalog, normalize};
 use serde_json::{Value, json};
 
 /// Defaulting on a tree in normal form.
@@ -71,4 +72,9 @@ pub fn sync_with_list(object: &mut Value, single: &str, list: &str, item_path: &
             object.set_at(list, json!([item]));
         }
     }
+}
+
+/// Brings an object that was converted into the normal form of a built-in kind, and tells whether it fits.
+pub fn conform((group, version): (&str, &str), kind: &str, object: &mut Value) -> bool {
+    Catalog::builtin().kind(group, version, kind).is_some_and(|ty| normalize(ty, object).is_ok())
 }

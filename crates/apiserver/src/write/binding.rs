@@ -1,4 +1,4 @@
-//! Assigning a pod to a node, through `pods/NAME/binding`.
+//! Assigning a pod to a node, through `pods/NAME/binding` or `bindings`.
 
 use keelson_admission::Operation;
 use keelson_primitives::{FieldErrors, JsonExt, Status};
@@ -7,7 +7,7 @@ use super::commit::{commit, until_won};
 use super::decode::Expected;
 use super::delete_options::Preconditions;
 use super::options::WriteOptions;
-use super::subject::identify;
+use super::subject::{identify, place};
 use crate::call::Call;
 use crate::wire::body::Response;
 use crate::wire::encode::{self, builtin_type};
@@ -16,9 +16,10 @@ pub async fn bind(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let options = WriteOptions::parse(call, "CreateOptions", FieldErrors::new())?;
     let expected = Expected { api_version: "v1", kind: "Binding", ty: builtin_type("v1", "Binding")? };
     let mut binding = expected.decode(call, body, options.field_validation)?;
-    identify(call, &mut binding)?;
+    if call.target.name.is_empty() { place(call, &mut binding) } else { identify(call, &mut binding) }?;
+    let name = binding.name().to_owned();
 
-    let admission = call.admission(Operation::Create, call.target.name, None, options.dry_run);
+    let admission = call.admission(Operation::Create, &name, None, options.dry_run);
     call.server.admission.mutate(&admission, &mut binding).await?;
     keelson_kinds::validate_binding(&binding)?;
     call.server.admission.validate(&admission, &binding).await?;
@@ -26,9 +27,9 @@ pub async fn bind(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let given = |path| binding.at(path).as_str().map(str::to_owned);
     let preconditions =
         Preconditions { uid: given("metadata.uid"), resource_version: given("metadata.resourceVersion") };
-    let pods = &call.served.collection;
+    let pods = &call.server.registry.builtin("pods").collection;
     let attempt = || async {
-        let stored = call.stored()?;
+        let stored = pods.get(call.target.namespace, &name).ok_or_else(|| Status::not_found("pods", &name))?;
         preconditions.check("pods", &stored)?;
         let mut pod = stored.to_value();
         keelson_kinds::bind_pod(&mut pod, &binding, &call.server.config.feature_gates)?;

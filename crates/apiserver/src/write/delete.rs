@@ -74,6 +74,9 @@ async fn delete_one(
     stored: &Arc<Object>,
 ) -> Result<(Verdict, Item), Failure> {
     let (served, collection) = (call.served, &call.served.collection);
+    if let Some(why) = served.resource.strategy.refuse_deletion(stored.name()) {
+        return Err(Status::forbidden(&served.name, stored.name(), why).into());
+    }
     options.preconditions.check(&served.resource.qualified_kind(), stored)?;
     let mut object = served.read(stored);
     call.admit_without_object(call.admission(Operation::Delete, stored.name(), Some(&object), options.dry_run)).await?;

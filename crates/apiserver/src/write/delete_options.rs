@@ -3,6 +3,7 @@
 use keelson_primitives::{FieldErrors, Status};
 use keelson_store::Object;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::decode::parse;
 use super::options::is_dry_run;
@@ -40,7 +41,7 @@ impl Preconditions {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Sent {
     kind: Option<String>,
@@ -103,6 +104,16 @@ pub struct DeleteOptions {
 impl DeleteOptions {
     pub fn parse(call: &Call<'_>, body: &[u8]) -> Result<Self, Status> {
         let sent = if body.is_empty() { Sent::in_query(call)? } else { Sent::in_body(call, body)? };
+        Self::check(sent, call.query.all("dryRun").filter(|_| body.is_empty()).collect())
+    }
+
+    /// The options in a field of an Eviction, which may be `null`.
+    pub fn embedded(options: &Value) -> Result<Self, Status> {
+        let sent = Option::<Sent>::deserialize(options).map_err(|error| Status::bad_request(error.to_string()))?;
+        Self::check(sent.unwrap_or_default(), Vec::new())
+    }
+
+    fn check(sent: Sent, in_query: Vec<&str>) -> Result<Self, Status> {
         let mut errors = FieldErrors::new();
         if let Some(policy) = sent.propagation_policy.as_deref() {
             if sent.orphan_dependents.is_some() {
@@ -116,7 +127,6 @@ impl DeleteOptions {
                 errors.not_supported("propagationPolicy", policy, &[&POLICIES[..], &["nil"]].concat());
             }
         }
-        let in_query = call.query.all("dryRun").filter(|_| body.is_empty());
         let dry_run: Vec<_> = sent.dry_run.iter().flatten().map(String::as_str).chain(in_query).collect();
         let dry_run = is_dry_run(&dry_run, &mut errors);
         errors.into_result().map_err(|errors| Status::invalid("DeleteOptions.meta.k8s.io", "", errors))?;

@@ -2,7 +2,14 @@
 //!
 //! Storage does not tell the two apart, but field management does: the client comes to manage such a list.
 
+use keelson_primitives::JsonExt;
 use serde_json::Value;
+
+/// An autoscaler's lists of policies get a default when they are absent, and are refused when they are empty.
+const DEFAULTED: [(&str, &str); 2] = [
+    ("/spec/behavior/scaleUp/policies", "spec.behavior.scaleUp.policies"),
+    ("/spec/behavior/scaleDown/policies", "spec.behavior.scaleDown.policies"),
+];
 
 /// The JSON pointers to the empty lists of an object. Those inside other lists make no difference, and are left out.
 pub fn find(object: &Value) -> Vec<String> {
@@ -22,6 +29,10 @@ pub fn restore(object: &mut Value, pointers: &[String]) {
     for pointer in pointers {
         if let Some(list) = object.pointer_mut(pointer).filter(|list| list.is_null()) {
             *list = Value::Array(Vec::new());
+        } else if let Some((_, path)) = DEFAULTED.iter().find(|(known, _)| known == pointer)
+            && object.str_at("apiVersion") == "autoscaling/v2"
+        {
+            object.ensure_array(path);
         }
     }
 }

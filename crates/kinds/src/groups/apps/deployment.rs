@@ -77,13 +77,12 @@ impl Strategy for Deployment {
         let status = deployment.field("status");
         super::validate_replica_counts(status, &["updatedReplicas", "readyReplicas", "availableReplicas"]);
         status.optional("unavailableReplicas").non_negative();
-        let collisions = status.field("collisionCount").non_negative();
-        collisions.must(collisions.as_i64() >= old.i64_at("status.collisionCount"), "cannot be decremented");
+        super::validate_collisions(deployment, old);
     }
 
     fn warn(&self, deployment: Field, old: &Value) {
         deployment.when(old.is_null()).check(super::warn_of_name);
-        pod::warn_of_template(deployment.field("spec.template").if_changed(old.at("spec.template")));
+        pod::warn_of_template(deployment.field("spec").if_changed(old.at("spec")).field("template"));
     }
 
     fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
@@ -98,8 +97,10 @@ fn validate_strategy(strategy: Field) {
         "RollingUpdate" => {
             let unavailable = rolling.field("maxUnavailable").count_or_percent().at_most_100_percent();
             let surge = rolling.field("maxSurge").count_or_percent();
-            let amount = |field: Field| field.percent().or_else(|| field.str().parse().ok()).unwrap_or(field.int());
-            unavailable.must(amount(unavailable) != 0 || amount(surge) != 0, "may not be 0 when `maxSurge` is 0");
+            unavailable.must(
+                super::amount(unavailable) != 0 || super::amount(surge) != 0,
+                "may not be 0 when `maxSurge` is 0",
+            );
         }
         _ => strategy.field("type").reported_at(strategy).not_supported(&["Recreate", "RollingUpdate"]),
     }

@@ -59,7 +59,7 @@ impl Strategy for ReplicaSet {
 
     fn warn(&self, set: Field, old: &Value) {
         set.when(old.is_null()).check(super::warn_of_name);
-        pod::warn_of_template(set.field("spec.template").if_changed(old.at("spec.template")));
+        pod::warn_of_template(set.field("spec").if_changed(old.at("spec")).field("template"));
     }
 }
 

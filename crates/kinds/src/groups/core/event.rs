@@ -70,21 +70,27 @@ struct Event;
 
 impl Strategy for Event {
     fn validate(&self, event: Field, _: Context) {
-        let about = event.field("involvedObject.namespace");
-        let new_style = event.has("eventTime");
-        let matches = match (about.str(), event.namespace()) {
-            ("", namespace) => namespace == "default" || (new_style && namespace == "kube-system"),
-            (involved, namespace) => new_style || involved == namespace,
-        };
-        about.must(matches, "does not match event.namespace");
-        if new_style {
-            event.required("reportingComponent");
-            event.field("reportingComponent").qualified_name();
-            for name in ["reportingInstance", "action", "reason"] {
-                event.required(name).must(event.str_at(name).len() <= 128, "can have at most 128 characters");
-            }
-            event.field("message").must(event.str_at("message").len() <= 1024, "can have at most 1024 characters");
+        validate(event, "reportingComponent");
+    }
+}
+
+/// The rules for both shapes. `reporter_name` is what the request's shape calls `reportingComponent`.
+pub fn validate(event: Field, reporter_name: &'static str) {
+    let about = event.field("involvedObject.namespace");
+    let new_style = event.has("eventTime");
+    let matches = match (about.str(), event.namespace()) {
+        ("", namespace) => namespace == "default" || (new_style && namespace == "kube-system"),
+        (involved, namespace) => new_style || involved == namespace,
+    };
+    about.must(matches, "does not match event.namespace");
+    if new_style {
+        let reporter = event.field("reportingComponent").renamed(reporter_name);
+        reporter.require("");
+        reporter.qualified_name();
+        for name in ["reportingInstance", "action", "reason"] {
+            event.required(name).must(event.str_at(name).len() <= 128, "can have at most 128 characters");
         }
+        event.field("message").must(event.str_at("message").len() <= 1024, "can have at most 1024 characters");
     }
 }
 
