@@ -35,14 +35,14 @@ fn storage_outlasts_its_users() {
     let mut cluster = cluster();
     let api = cluster.up(&["--components", "api,controllers"]);
     let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
-    let [_, used] = ["idle", "used"].map(|name| {
+    let used = "used";
+    for name in ["idle", used] {
         api.create(CLASSES, &named(name, json!({"driverName": "example.com", "parameters": {"a": "b"}})));
         let volume = json!({"accessModes": modes, "capacity": size, "hostPath": {"path": "/data"}});
         api.create(VOLUMES, &named(name, json!({"spec": volume})));
         let claim = json!({"accessModes": modes, "resources": {"requests": size}, "volumeAttributesClassName": name});
         api.create(CLAIMS, &named(name, json!({"spec": claim})));
-        name
-    });
+    }
     api.patch(&format!("{VOLUMES}/{used}/status"), &json!({"status": {"phase": "Bound"}}));
     let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": used}}]);
     api.create(PODS, &pod("user", json!({"nodeName": "n", "containers": [server("")], "volumes": volumes})));
