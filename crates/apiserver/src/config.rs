@@ -28,6 +28,17 @@ pub struct Config {
     pub feature_gates: FeatureGates,
     /// Carries logs, exec, attach and port-forward to nodes.
     pub nodes: Arc<dyn NodeDialer>,
+    /// What `/version` says about the binary.
+    pub build: Build,
+}
+
+/// The source that a binary was built from.
+#[derive(Clone, Copy, Default)]
+pub struct Build {
+    /// The hash of the commit.
+    pub commit: &'static str,
+    /// Its time, in RFC 3339.
+    pub date: &'static str,
 }
 
 /// A two-way byte stream.

@@ -66,6 +66,7 @@ static SERVER: LazyLock<(Runtime, ApiServer)> = LazyLock::new(|| {
         service_account_issuer: "https://kubernetes.default.svc".into(),
         feature_gates: keelson_primitives::FeatureGates::parse("ShardedListAndWatch=true").expect("a gate"),
         nodes: Arc::new(NoNodes),
+        build: Default::default(),
     };
     let server = runtime.block_on(async { ApiServer::start(config, Store::in_memory()).await }).expect("a server");
     (runtime, server)
