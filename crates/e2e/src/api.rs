@@ -1,5 +1,6 @@
 //! A plain HTTP client for the API, which shows a test exactly what the server answered.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use keelson_pki::Credentials;
+use keelson_pki::{Credentials, Kubeconfig};
 use keelson_primitives::JsonExt;
 use keelson_streams::client::Output;
 use serde_json::{Value, json};
@@ -39,6 +40,12 @@ impl Api {
             sender
         });
         Self { runtime: Arc::new(runtime), credentials, sender }
+    }
+
+    /// Connects as the current context of a kubeconfig file.
+    #[track_caller]
+    pub fn open(kubeconfig: &Path) -> Self {
+        Self::connect(Kubeconfig::load(kubeconfig).and_then(|config| config.current()).expect("a kubeconfig"))
     }
 
     pub fn credentials(&self) -> &Credentials {
@@ -122,7 +129,8 @@ async fn dial(credentials: &Credentials, protocol: &[u8]) -> TlsStream<TcpStream
     tcp.set_nodelay(true).expect("a socket");
     let mut tls = rustls::ClientConfig::clone(&credentials.tls);
     tls.alpn_protocols = vec![protocol.to_vec()];
-    TlsConnector::from(Arc::new(tls)).connect(host.try_into().expect("a host"), tcp).await.expect("TLS")
+    let name = credentials.server_name.clone().unwrap_or(host);
+    TlsConnector::from(Arc::new(tls)).connect(name.try_into().expect("a host"), tcp).await.expect("TLS")
 }
 
 /// A request being put together.

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use keelson_pki::Kubeconfig;
 use tempfile::TempDir;
 
 use crate::{Api, Finished, Process, isolate};
@@ -54,7 +53,7 @@ impl Cluster {
         let any_port = if self.is_isolated { &[][..] } else { &["--listen", "127.0.0.1:0"] };
         self.server = Some(self.spawn(&[&["up"], any_port, flags].concat()));
         self.server().line_after("export KUBECONFIG=");
-        Api::connect(Kubeconfig::load(&self.kubeconfig()).and_then(|config| config.current()).expect("a kubeconfig"))
+        Api::open(&self.kubeconfig())
     }
 
     #[track_caller]
