@@ -76,7 +76,8 @@ fn bind(call: &Call<'_>, wanted: &Value, holder: &mut Holder) -> Result<(), Stat
             let account = call.target.name;
             if pod.field("spec.serviceAccountName") != Some(account) {
                 return Err(Status::bad_request(format!(
-                    "cannot bind token for serviceaccount {account:?} to pod running with different serviceaccount name."
+                    "cannot bind token for serviceaccount {account:?} to pod running with different \
+                     serviceaccount name."
                 )));
             }
             holder.node = pod.field("spec.nodeName").filter(|name| !name.is_empty()).map(|name| {
