@@ -5,6 +5,7 @@ mod apply;
 mod fixtures;
 mod interop;
 mod pods;
+mod proxy;
 mod restart;
 mod services;
 mod start_up;
