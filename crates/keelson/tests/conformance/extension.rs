@@ -32,7 +32,9 @@ fn webhook_configurations_keep_their_match_conditions() {
 
 /// A policy for a resource that does not exist.
 fn policy(spec: Value) -> Value {
-    let rule = json!({"apiGroups": ["example.com"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nothings"]});
+    let rule = json!({
+        "apiGroups": ["example.com"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["nothings"],
+    });
     json!({"spec": with(spec, &json!({"matchConstraints": {"resourceRules": [rule]}}))})
 }
 

@@ -61,7 +61,10 @@ fn claim() -> Value {
 /// Covers: CRUD Tests resource.k8s.io/v1 DeviceClass
 #[test]
 fn device_classes() {
-    let class = |driver: &str| json!({"spec": {"selectors": [{"cel": {"expression": format!("device.driver == '{driver}.example.com'")}}]}});
+    let class = |driver: &str| {
+        let expression = format!("device.driver == '{driver}.example.com'");
+        json!({"spec": {"selectors": [{"cel": {"expression": expression}}]}})
+    };
     Kind::new(&api_server(), RESOURCE, "deviceclasses", class("a")).lives_with(class("b"), class("c"));
 }
 
