@@ -76,6 +76,16 @@ impl Strategy for CsiDriver {
         self.validate(driver.keeps("spec.volumeLifecycleModes", old), context);
         driver.field("spec.attachRequired").renamed("spec.attachedRequired").immutable(old.at("spec.attachRequired"));
     }
+
+    fn warn(&self, driver: Field, old: &Value) {
+        let spec = driver.field("spec").if_changed(old.at("spec"));
+        if spec.is_live() && spec.has("tokenRequests") && !spec.has("serviceAccountTokenInSecrets") {
+            driver.warn(
+                "spec.serviceAccountTokenInSecrets is unset; if the driver supports it, set it to true so that tokens \
+                 cannot be logged as volume attributes",
+            );
+        }
+    }
 }
 
 fn apply_gates(driver: &mut Value, old: &Value, context: Context) {
@@ -90,12 +100,13 @@ fn apply_gates(driver: &mut Value, old: &Value, context: Context) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{check_updates, create, row, update};
+    use crate::testing::{check_updates, create, row, update, warnings};
 
     #[test]
     fn rules() {
         let stored = create(&RESOURCE, json!({"spec": {"preventPodSchedulingIfMissing": true}}));
         assert!(!stored.has(WAITS_FOR_DRIVER));
+        assert!(warnings(&RESOURCE, json!({"spec": {"tokenRequests": [{}]}}))[0].contains("is unset"));
         #[rustfmt::skip]
         check_updates(&RESOURCE, &stored, "", &[
             ("/spec/attachRequired", json!(false),                      &["spec.attachedRequired Invalid"]),
