@@ -29,9 +29,15 @@ pub fn restore(object: &mut Value, pointers: &[String]) {
     for pointer in pointers {
         if let Some(list) = object.pointer_mut(pointer).filter(|list| list.is_null()) {
             *list = Value::Array(Vec::new());
-        } else if let Some((_, path)) = DEFAULTED.iter().find(|(known, _)| known == pointer)
-            && object.str_at("apiVersion") == "autoscaling/v2"
-        {
+        }
+    }
+    restore_for_validation(object, pointers);
+}
+
+/// Puts back those of the lists that validation must see, before a default can take their place.
+pub fn restore_for_validation(object: &mut Value, pointers: &[String]) {
+    for (pointer, path) in DEFAULTED {
+        if pointers.iter().any(|sent| sent == pointer) && object.str_at("apiVersion") == "autoscaling/v2" {
             object.ensure_array(path);
         }
     }

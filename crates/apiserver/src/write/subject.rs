@@ -72,14 +72,15 @@ impl<'a> Subject<'a> {
         let Expected { ty, api_version, .. } = self.expected;
         let has_versions = self.scale.is_none() && self.call.server.registry.versions_of(self.call.served).len() > 1;
         let (manager, versions) = (&self.options.manager, has_versions.then_some(self as &dyn managed::Versions));
-        let only_fields = self.call.served.resource.strategy.only_fields(subresource);
-        managed::Context { ty, manager, api_version, subresource, now: &self.now, reset_fields, only_fields, versions }
+        managed::Context { ty, manager, api_version, subresource, now: &self.now, reset_fields, versions }
     }
 
     /// Completes the normal form of a decoded object, once its managed fields are recorded.
     pub fn settle(&self, object: &mut Value) -> Result<(), Status> {
-        if !empty_lists::find(object).is_empty() {
+        let sent_empty = empty_lists::find(object);
+        if !sent_empty.is_empty() {
             normalize(self.expected.ty, object).map_err(Status::internal)?;
+            empty_lists::restore_for_validation(object, &sent_empty);
             self.default(object);
         }
         Ok(())
