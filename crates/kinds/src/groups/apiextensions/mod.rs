@@ -9,6 +9,8 @@ mod spec;
 mod tests;
 mod versions;
 
+use std::collections::BTreeSet;
+
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
@@ -80,7 +82,8 @@ impl Strategy for Definition {
 
     fn validate_update(&self, definition: Field, old: &Value, _: Context) {
         validate_definition(definition.keeps("spec.group", old).keeps("spec.names.plural", old), old);
-        if table::condition(old, "Established").str_at("status") == "True" {
+        // Only a definition that was refused its names can still be corrected.
+        if table::condition(old, "Established").str_at("status") != "False" {
             definition.keeps("spec.scope", old).keeps("spec.names.kind", old);
             spec::validate_changed_ca_bundle(definition, old);
         }
@@ -114,7 +117,7 @@ fn record_storage_version(definition: &mut Value) {
     }
 }
 
-fn unrecognized_formats(definition: &Value) -> std::collections::BTreeSet<&str> {
+fn unrecognized_formats(definition: &Value) -> BTreeSet<&str> {
     let roots = definition.items_at("spec.versions").iter().map(|version| version.at("schema.openAPIV3Schema"));
     roots.flat_map(schema::nodes).filter_map(schema::unrecognized_format).collect()
 }
@@ -132,9 +135,9 @@ fn validate_stored_versions(definition: Field) {
         return stored.invalid("must have at least one stored version");
     }
     let versions = definition.value.items_at("spec.versions");
-    let recorded: Seen<_> = stored.items().map(Field::str).collect();
+    let mut recorded: BTreeSet<_> = stored.items().map(Field::str).collect();
     for name in versions.iter().filter(|version| version.bool_at("storage")).map(|version| version.str_at("name")) {
-        stored.when(!recorded.contains(name)).invalid_value(name, &format!("must have the storage version {name}"));
+        stored.when(!recorded.remove(name)).invalid_value(name, &format!("must have the storage version {name}"));
     }
     let declared: Seen<_> = versions.iter().map(|version| version.str_at("name")).collect();
     for name in stored.items() {

@@ -74,11 +74,11 @@ fn stored_versions_and_established_names_stay() {
     #[rustfmt::skip]
     check_updates(RESOURCE, &stored, "", &[
         ("/spec/versions/0/name", json!("v2"),         &["status.storedVersions[0] Invalid"]),
-        ("/spec/scope",           json!("Namespaced"), &[]),
+        ("/spec/scope",           json!("Namespaced"), &["spec.scope Invalid"]),
     ]);
-    let conditions = json!([{"type": "Established", "status": "True"}]);
-    let established = update(RESOURCE, &stored, "status", "/status/conditions", conditions);
-    check_updates(RESOURCE, &established, "", &[("/spec/scope", json!("Namespaced"), &["spec.scope Invalid"])]);
+    let conditions = json!([{"type": "Established", "status": "False"}]);
+    let refused = update(RESOURCE, &stored, "status", "/status/conditions", conditions);
+    check_updates(RESOURCE, &refused, "", &[("/spec/scope", json!("Namespaced"), &[])]);
 }
 
 #[test]

@@ -20,6 +20,8 @@ pub fn validate_pool(pool: Field) {
 /// Checks the name of an attribute or a capacity: an identifier, with a domain unless that is the driver's.
 pub fn validate_attribute_name(place: Field, name: &str) {
     let identifier = match name.split_once('/') {
+        // Upstream lets a name with a second slash through unchecked.
+        Some((_, rest)) if rest.contains('/') => return,
         Some((domain, identifier)) => {
             validate_domain(place, domain);
             identifier

@@ -44,6 +44,7 @@ fn claim_rules() {
         ("/spec/devices/requests/0/exactly",             json!(null),         &["spec.devices.requests[0] Required"]),
         ("/spec/devices/requests/0/exactly/count",       json!(-1),           &["spec.devices.requests[0].exactly.count Invalid"]),
         ("/spec/devices/requests/0/exactly/adminAccess", json!(true),         &["spec.devices.requests[0].adminAccess Forbidden"]),
+        ("/spec/devices/constraints",                    json!([{"matchAttribute": "a/b/c"}]), &[]),
         ("/spec/devices/constraints",                    constraint("b/c"),   &[]),
         ("/spec/devices/constraints",                    constraint("a/c"),   &["spec.devices.constraints[0].requests[0] Invalid"]),
         ("/spec/devices/constraints",                    constraint("b/c/d"), &["spec.devices.constraints[0].requests[0] Invalid"]),

@@ -125,6 +125,10 @@ fn named_format(name: &str) -> Option<fn(&str) -> Faults> {
 }
 
 fn qualified_identifier(text: &str) -> Faults {
+    // Upstream lets a name with a second slash through unchecked.
+    if text.matches('/').count() > 1 {
+        return Faults::new();
+    }
     let (domain, name) = text.split_once('/').unwrap_or_default();
     let is_identifier = name.starts_with(|first: char| !first.is_ascii_digit())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
