@@ -4,7 +4,7 @@ use keelson_primitives::{FieldErrors, JsonExt, Status, names};
 use keelson_schema::Catalog;
 use serde_json::{Value, json};
 
-use crate::validation::{Walk, metadata, tags};
+use crate::validation::{Walk, means_the_same, metadata, tags};
 use crate::{Context, Field, Resource};
 
 impl Resource {
@@ -34,7 +34,7 @@ impl Resource {
         }
         object.copy_from(old, "metadata.generation");
         self.strategy.prepare_update(object, old, context);
-        if !writes_status && self.generation_tracks.iter().any(|path| object.at(path) != old.at(path)) {
+        if !writes_status && self.generation_tracks.iter().any(|path| !means_the_same(object.at(path), old.at(path))) {
             object.set_at("metadata.generation", old.int_at("metadata.generation").saturating_add(1));
         }
     }
@@ -71,12 +71,13 @@ impl Resource {
         self.verdict(object, Some(old), context, Walk::ratcheted_errors((object, rules), (old, old_rules)))
     }
 
-    /// The warnings for a valid object. Writes through a subresource get none.
+    /// The warnings for a valid object.
     pub fn warnings(&self, object: &Value, old: Option<&Value>, context: Context) -> Vec<String> {
-        if !context.subresource.is_empty() {
-            return Vec::new();
-        }
-        Walk::warnings(object, |root| self.strategy.warn(root, old.unwrap_or(&Value::Null)))
+        Walk::warnings(object, |root| match context.subresource {
+            "" => self.strategy.warn(root, old.unwrap_or(&Value::Null)),
+            "status" => self.strategy.warn_of_status(root.field("status")),
+            _ => {}
+        })
     }
 
     /// Puts a valid object into the one form that is stored.

@@ -78,17 +78,15 @@ pub trait Strategy: Sync {
     /// Reports, with [`Field::warn`], what is allowed but probably a mistake. `old` is `null` on create.
     fn warn(&self, _object: Field, _old: &Value) {}
 
+    /// As [`Strategy::warn`], for a write through `status`.
+    fn warn_of_status(&self, _status: Field) {}
+
     /// Puts a valid object into the one form that is stored.
     fn canonicalize(&self, _object: &mut Value) {}
 
     /// The paths that a write through `subresource` cannot change, if they are not just the spec or the status.
     fn reset_fields(&self, _subresource: &str) -> Option<&'static [&'static str]> {
         None
-    }
-
-    /// The only paths that a write through `subresource` can change, unless empty. `*` stands for any item.
-    fn only_fields(&self, _subresource: &str) -> &'static [&'static str] {
-        &[]
     }
 
     /// The seconds that the object gets to end when it is deleted; `None` if the kind has no graceful deletion.

@@ -155,7 +155,7 @@ impl<'a> Field<'a> {
 
     /// The value must be what it was.
     pub fn immutable(self, old: &Value) -> Self {
-        self.must(self.value == old, "field is immutable")
+        self.must(super::means_the_same(self.value, old), "field is immutable")
     }
 
     /// The field at `path` must be what it is in `old`, the earlier value of this place.

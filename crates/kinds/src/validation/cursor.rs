@@ -298,6 +298,11 @@ impl Field<'_> {
         self.report(|errors, path| errors.not_found(path, self.str()));
     }
 
+    /// The value refers to nothing, and `detail` says what it could refer to.
+    pub fn not_among(self, detail: &str) {
+        self.report_as(FieldErrorKind::NotFound, Some(self.value), detail);
+    }
+
     /// The value is not among `supported`.
     pub fn not_supported(self, supported: &[&str]) {
         self.report(|errors, path| errors.not_supported(path, self.str(), supported));
@@ -315,8 +320,7 @@ impl Field<'_> {
 
     /// The value is too malformed for a rule to be checked.
     pub fn internal(self, detail: &str) {
-        let kind = FieldErrorKind::Internal;
-        self.report(|errors, path| errors.push(FieldError { path, kind, value: None, detail: detail.to_owned() }));
+        self.report_as(FieldErrorKind::Internal, None, detail);
     }
 
     /// The value is allowed, but probably a mistake.
@@ -326,6 +330,12 @@ impl Field<'_> {
             let warning = if path.as_str().is_empty() { message.to_owned() } else { format!("{path}: {message}") };
             walk.warnings.borrow_mut().push(warning);
         }
+    }
+
+    fn report_as(self, kind: FieldErrorKind, value: Option<&Value>, detail: &str) {
+        self.report(|errors, path| {
+            errors.push(FieldError { path, kind, value: value.cloned(), detail: detail.into() })
+        });
     }
 
     fn report(self, add: impl FnOnce(&mut FieldErrors, FieldPath)) {

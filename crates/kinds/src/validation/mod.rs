@@ -2,6 +2,7 @@
 
 mod checks;
 mod cursor;
+mod equality;
 pub mod expression;
 pub mod ip;
 pub mod metadata;
@@ -12,4 +13,5 @@ pub mod webhook;
 
 pub use checks::Seen;
 pub use cursor::{Field, Walk};
+pub use equality::means_the_same;
 pub use ratchet::Ratchet;

@@ -35,7 +35,7 @@ pub fn apply(context: &Context<'_>, live: Option<&Value>, config: Value, force: 
     }
 
     let mut own = Entry::new(context, Operation::Apply, FieldSet::stated_in(schema, &config));
-    context.restrict(&mut own.fields);
+    context.reset_fields.iter().for_each(|path| own.fields.remove_tree(path));
     let mut new = old.clone();
     overlay(schema, &mut new, &config);
     take_managed_fields(&mut new);
@@ -111,7 +111,7 @@ fn release_across(
     prune(ty, &mut pruned, &previous.fields, kept.remove(previous.api_version.as_str()).unwrap_or_default());
     for (version, kept) in kept {
         let Some((ty, mut whole)) = versions.convert(object, version) else { continue };
-        let gone = Diff::between(ty, &whole, &versions.convert(&pruned, version)?.1).removed;
+        let gone = Diff::between(ty, &whole, &versions.convert(&pruned, version)?.1, &[]).removed;
         prune(ty, &mut whole, &gone, kept);
         pruned = whole;
     }

@@ -24,7 +24,7 @@ pub(super) fn inherited_fields(context: &Context<'_>, live: &Value) -> FieldSet 
         return FieldSet::default();
     };
     let mut fields = FieldSet::stated_in(Schema::of(context.ty), &applied);
-    Diff::between(context.ty, &applied, live).take_from(&mut fields);
+    Diff::between(context.ty, &applied, live, &[]).take_from(&mut fields);
     fields
 }
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::fields::FieldSet;
 use super::schema::{List, Schema};
-use super::{Context, step};
+use super::step;
 use crate::tree::{Members, same};
 
 /// The fields that a write touches.
@@ -19,15 +19,14 @@ pub(super) struct Diff {
 }
 
 impl Diff {
-    pub fn between(ty: Type<'_>, old: &Value, new: &Value) -> Self {
-        Self::of_parts(Schema::of(ty), Some(old), Some(new))
-    }
-
-    /// Leaves out what the write of `context` cannot change.
-    pub fn within(mut self, context: &Context<'_>) -> Self {
-        context.restrict(&mut self.changed);
-        context.restrict(&mut self.removed);
-        self
+    /// Leaves out `ignored`, which are dotted paths.
+    pub fn between(ty: Type<'_>, old: &Value, new: &Value, ignored: &[&str]) -> Self {
+        let mut diff = Self::of_parts(Schema::of(ty), Some(old), Some(new));
+        for path in ignored {
+            diff.changed.remove_tree(path);
+            diff.removed.remove_tree(path);
+        }
+        diff
     }
 
     /// Takes away from `fields` what this write has touched.

@@ -172,20 +172,6 @@ impl FieldSet {
         }
     }
 
-    /// Keeps only what leads to one of these dotted paths, or is below one. `*` matches any step.
-    pub fn keep_trees(&mut self, paths: &[&str]) {
-        for step in self.0.keys().cloned().collect::<Vec<_>>() {
-            let splits = paths.iter().map(|path| path.split_once('.').unwrap_or((path, "")));
-            let matching = splits.filter(|(first, _)| *first == "*" || step::member_name(&step) == Some(first));
-            let rests: Vec<_> = matching.map(|(_, rest)| rest).collect();
-            if rests.is_empty() {
-                self.0.remove(&step);
-            } else if !rests.contains(&"") {
-                self.edit(&step, |_, below| below.keep_trees(&rests));
-            }
-        }
-    }
-
     /// Whether a path goes through an item that has none of its list's keys.
     pub fn has_keyless_item(&self) -> bool {
         fn below(node: Node<'_>) -> bool {

@@ -40,8 +40,6 @@ pub struct Context<'a> {
     pub now: &'a str,
     /// Dotted paths that this write cannot change, and so does not come to manage.
     pub reset_fields: &'a [&'a str],
-    /// Unless empty, the only dotted paths that this write can change. `*` stands for any item or member.
-    pub only_fields: &'a [&'a str],
     /// `None` if the resource has the same fields in all its versions.
     pub versions: Option<&'a dyn Versions>,
 }
@@ -67,14 +65,6 @@ impl Context<'_> {
         // Nothing in it can be of the wrong type.
         keelson_schema::normalize(self.ty, &mut object).ok();
         object
-    }
-
-    /// Takes out of `fields` what this write cannot change.
-    fn restrict(&self, fields: &mut fields::FieldSet) {
-        self.reset_fields.iter().for_each(|path| fields.remove_tree(path));
-        if !self.only_fields.is_empty() {
-            fields.keep_trees(self.only_fields);
-        }
     }
 
     /// The converter, if the paths of an entry of `api_version` may differ from the request's.

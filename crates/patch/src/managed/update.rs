@@ -41,9 +41,9 @@ fn rewritten_by_client(sent: Value) -> Option<Entries> {
 /// Moves the fields that differ between `old` and `new` to the writer of `context`.
 pub(super) fn record(context: &Context<'_>, old: &Value, new: &Value, entries: &mut Entries) {
     let diffs = Diffs::new(context, old, new, entries);
-    // Upstream cannot compare such objects, and lets the write through unrecorded.
+    // Upstream cannot compare such objects, and lets the write through at the cost of every entry.
     if diffs.own.changed.has_keyless_item() {
-        return;
+        return entries.0.clear();
     }
     diffs.take_from(entries);
     let mut changed = diffs.own.changed;
@@ -68,10 +68,10 @@ impl Diffs {
             let Some(versions) = context.converter_for(api_version) else { continue };
             other_versions.entry(api_version.clone()).or_insert_with(|| {
                 let ((ty, old), (_, new)) = (versions.convert(old, api_version)?, versions.convert(new, api_version)?);
-                Some(Diff::between(ty, &old, &new).within(context))
+                Some(Diff::between(ty, &old, &new, context.reset_fields))
             });
         }
-        Self { own: Diff::between(context.ty, old, new).within(context), other_versions }
+        Self { own: Diff::between(context.ty, old, new, context.reset_fields), other_versions }
     }
 
     pub fn seen_by(&self, entry: &Entry) -> Option<&Diff> {

@@ -21,16 +21,7 @@ fn deployment_type() -> Type<'static> {
 
 fn by(manager: &str) -> Context<'_> {
     let (ty, api_version) = (deployment_type(), "apps/v1");
-    Context {
-        ty,
-        api_version,
-        manager,
-        subresource: "",
-        now: EARLY,
-        reset_fields: &["status"],
-        only_fields: &[],
-        versions: None,
-    }
+    Context { ty, api_version, manager, subresource: "", now: EARLY, reset_fields: &["status"], versions: None }
 }
 
 /// A Deployment with only its name and `fields`.

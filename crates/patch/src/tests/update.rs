@@ -54,17 +54,6 @@ fn a_subresource_has_an_entry_of_its_own_and_cannot_rewrite_entries() {
 }
 
 #[test]
-fn a_write_manages_only_the_fields_that_it_can_change() {
-    let live = create(&by("m"), with_containers(json!([{"name": "c", "image": "a"}])));
-    let resize = Context { only_fields: &["spec.template.spec.containers.*.resources"], ..by("r") };
-    let containers = json!([{"name": "c", "image": "b", "resources": {"limits": {"cpu": "1"}}}]);
-    let object = edit(&resize, &live, with_containers(containers));
-    assert_eq!(fields_of(&object, "m"), fields_of(&live, "m"));
-    let owned = json!({r#"k:{"name":"c"}"#: {"f:resources": {"f:limits": {".": {}, "f:cpu": {}}}}});
-    assert_eq!(fields_of(&object, "r")["f:spec"]["f:template"]["f:spec"]["f:containers"], owned);
-}
-
-#[test]
 fn a_write_that_adds_an_item_without_keys_is_not_recorded() {
     let ty = Catalog::builtin().kind("", "v1", "ServiceAccount").unwrap();
     let account = create(&Context { ty, api_version: "v1", ..by("m") }, json!({"metadata": {}, "secrets": [{}]}));

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::Node;
 use super::syntax::{Rule, Tag, Target};
 use crate::Field;
+use crate::validation::means_the_same;
 
 /// What decides which tags apply.
 #[derive(Clone, Copy)]
@@ -21,7 +22,7 @@ impl Pass<'_> {
     /// Checks a place and all below it. `old` is `None` if nothing corresponds to it, and `case` is the value of the
     /// discriminator beside it.
     pub fn visit(self, node: &Node, place: Field, old: Option<&Value>, case: &str) {
-        if old == Some(place.value) {
+        if old.is_some_and(|old| means_the_same(old, place.value)) {
             return;
         }
         let tags = self.tags(node, case);

@@ -50,6 +50,14 @@ pub fn default_pod(pod: &mut Value) {
         });
     }
     resources::default_pod_level(spec);
+    for list in super::STATUS_LISTS {
+        pod.within("status", |status| {
+            status.each(list, |container| {
+                container.round_resources("allocatedResources");
+                container.round_resources("resources.limits").round_resources("resources.requests");
+            });
+        });
+    }
     sync_with_list(pod, "status.podIP", "status.podIPs", "ip");
 }
 

@@ -10,9 +10,6 @@ use crate::{Context, Field};
 
 const LIST: &str = "spec.ephemeralContainers";
 
-/// All that a write through the subresource can change.
-pub const FIELDS: &[&str] = &[LIST];
-
 /// Undoes every other change.
 pub fn prepare(pod: &mut Value, old: &Value) {
     let mut sent = Value::Null;

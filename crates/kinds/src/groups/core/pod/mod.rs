@@ -137,15 +137,16 @@ impl Strategy for Pod {
         pod.when(old.is_null()).check(warnings::warn_of_pod);
     }
 
-    fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
-        (subresource == "status").then_some(&["spec", "metadata.deletionTimestamp", "metadata.ownerReferences"])
+    fn warn_of_status(&self, status: Field) {
+        status.each("podIPs").chain(status.each("hostIPs")).for_each(|address| address.field("ip").warn_of_ip());
     }
 
-    fn only_fields(&self, subresource: &str) -> &'static [&'static str] {
+    fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
         match subresource {
-            "ephemeralcontainers" => ephemeral::FIELDS,
-            "resize" => resize::FIELDS,
-            _ => &[],
+            "status" => Some(&["spec", "metadata.deletionTimestamp", "metadata.ownerReferences"]),
+            // Upstream lets these writers manage whatever they send, even what is then discarded.
+            "ephemeralcontainers" | "resize" => Some(&[]),
+            _ => None,
         }
     }
 

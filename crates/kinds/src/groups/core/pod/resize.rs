@@ -10,15 +10,6 @@ const LISTS: [&str; 2] = ["containers", "initContainers"];
 const AMOUNTS: [&str; 2] = ["requests", "limits"];
 const POD_LEVEL_GATE: &str = "InPlacePodLevelResourcesVerticalScaling";
 
-/// All that a write through the subresource can change.
-pub const FIELDS: &[&str] = &[
-    "spec.containers.*.resources",
-    "spec.containers.*.resizePolicy",
-    "spec.initContainers.*.resources",
-    "spec.initContainers.*.resizePolicy",
-    "spec.resources",
-];
-
 /// Undoes every other change. Containers that were added, removed or renamed stay, for validation to refuse.
 pub fn prepare(pod: &mut Value, old: &Value, context: Context) {
     let sent = pod.ensure("spec").take();

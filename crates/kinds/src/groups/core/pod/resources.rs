@@ -112,7 +112,7 @@ fn validate_claim_uses(uses: Field, scope: &Scope) {
             if request.is_empty() { claims.contains(name.str()) } else { requests.contains((name.str(), "")) };
         claims.insert(name.str());
         name.when(!requests.insert((name.str(), request)) || overlaps).duplicate();
-        name.when(!scope.claims.contains(name.str())).not_found();
+        name.when(!scope.claims.contains(name.str())).not_among("must be one of the names in pod.spec.resourceClaims");
     }
 }
 

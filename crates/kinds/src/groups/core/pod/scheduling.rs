@@ -90,7 +90,8 @@ fn validate_spread(constraints: Field) {
             let pair = format!("{{{}, {action}}}", constraint.str_at("topologyKey"));
             constraint.field("{topologyKey, whenUnsatisfiable}").holding(&pair.into()).duplicate();
         }
-        let domains = constraint.optional("minDomains").positive();
+        let domains =
+            constraint.optional("minDomains").must(constraint.int_at("minDomains") > 0, "must be greater than zero");
         domains.must(action == "DoNotSchedule", "can only use minDomains if whenUnsatisfiable=DoNotSchedule");
         for policy in ["nodeAffinityPolicy", "nodeTaintsPolicy"] {
             constraint.optional(policy).one_of(&["Honor", "Ignore"]);

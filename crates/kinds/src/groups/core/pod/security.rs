@@ -80,7 +80,9 @@ fn validate_shared(context: Field) {
 
 /// Returns the name of the profile on the node, muted unless there should be one and is.
 fn validate_profile<'a>(profile: Field<'a>, what: &str) -> Field<'a> {
-    let kind = profile.required("type").one_of(PROFILE_TYPES).str();
+    let field = if what == "seccomp" { "seccompProfile" } else { "appArmorProfile" };
+    let kind =
+        profile.field("type").require(&format!("type is required when {field} is set")).one_of(PROFILE_TYPES).str();
     let name = profile.field("localhostProfile");
     match (kind == "Localhost", name.is_null()) {
         (true, true) => name.missing(&format!("must be set when {what} type is Localhost")),

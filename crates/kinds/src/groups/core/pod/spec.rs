@@ -37,7 +37,7 @@ pub fn validate_pod(pod: Field, context: Context) {
     let spec = pod.field("spec");
     annotations::validate(pod.optional("metadata.annotations"), spec, context);
     if spec.has("resourceClaims") && annotations::is_mirror(&pod) {
-        pod.key("").forbidden("static pods do not support ResourceClaims");
+        pod.key("").forbidden("static pods do not support resource claims");
     }
     validate_spec(spec, Some(pod.value.name()), context);
     if !spec.has("serviceAccountName") {

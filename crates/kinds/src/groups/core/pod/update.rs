@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use keelson_primitives::{JsonExt, Quantity};
+use keelson_primitives::JsonExt;
 use serde_json::Value;
 
 use super::scheduling::REQUIRED;
 use super::{CONTAINER_LISTS, STATUS_LISTS, annotations, is_sidecar, security, spec};
-use crate::validation::Seen;
+use crate::validation::{Seen, means_the_same};
 use crate::{Context, Field};
 
 const ONLY_THESE_MAY_CHANGE: &str = "pod updates may not change fields other than `spec.containers[*].image`,\
@@ -43,10 +43,10 @@ pub fn validate_pod(pod: Field, old: &Value, context: Context) {
     if gated {
         validate_placement_narrows(spec, old);
     }
-    spec.when(fixed_part(&spec, gated) != fixed_part(old, gated)).forbidden(ONLY_THESE_MAY_CHANGE);
+    spec.when(!means_the_same(&fixed_part(&spec, gated), &fixed_part(old, gated))).forbidden(ONLY_THESE_MAY_CHANGE);
 }
 
-/// A spec without what may change, and with its amounts in one spelling.
+/// A spec without what may change.
 fn fixed_part(spec: &Value, gated: bool) -> Value {
     let mut spec = spec.clone();
     for path in ["activeDeadlineSeconds", "tolerations", "schedulingGates"] {
@@ -55,11 +55,6 @@ fn fixed_part(spec: &Value, gated: bool) -> Value {
     for list in ["containers", "initContainers"] {
         for container in spec.items_at_mut(list) {
             container.remove_at("image");
-            for amounts in ["resources.limits", "resources.requests"] {
-                for amount in container.ensure_object(amounts).values_mut() {
-                    *amount = Quantity::from_json(amount).map(Quantity::milli_value).into();
-                }
-            }
         }
     }
     if gated {
@@ -184,7 +179,8 @@ fn validate_no_revival(status: Field, old: &Value) {
         return;
     }
     for (statuses, containers) in lists {
-        for before in old.at("status").items_at(statuses).iter().filter(|before| before.has("state.terminated")) {
+        let earlier = old.at("status").items_at(statuses).iter().enumerate();
+        for (index, before) in earlier.filter(|(_, before)| before.has("state.terminated")) {
             let container = containers.iter().find(|c| c.at("name") == before.at("name")).unwrap_or(&Value::Null);
             let policy = container.at("restartPolicy").as_str().unwrap_or(old.str_at("spec.restartPolicy"));
             let may_restart = match policy {
@@ -194,7 +190,11 @@ fn validate_no_revival(status: Field, old: &Value) {
                 _ => policy == "Always",
             };
             for now in status.when(!may_restart).each(statuses).filter(|now| now.at("name") == before.at("name")) {
-                now.field("state")
+                // Upstream names the place that the container had before.
+                status
+                    .field(statuses)
+                    .index(index)
+                    .field("state")
                     .when(!now.has("state.terminated"))
                     .forbidden("may not be transitioned to non-terminated state");
             }

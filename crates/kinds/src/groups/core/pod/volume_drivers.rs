@@ -17,7 +17,7 @@ pub fn validate(kind: &str, source: Field, volume: Field) {
             source.optional("type").when(has_path).one_of(HOST_PATH_TYPES);
         }
         "gitRepo" => _ = source.optional("directory").descending_path(),
-        "gcePersistentDisk" | "awsElasticBlockStore" => _ = source.optional("partition").range(0..=255),
+        "gcePersistentDisk" | "awsElasticBlockStore" => _ = source.optional("partition").range(1..=255),
         "nfs" => _ = source.field("path").must(source.str_at("path").starts_with('/'), "must be an absolute path"),
         "iscsi" => validate_iscsi(source, volume.field("name")),
         "fc" => validate_fibre_channel(source),

@@ -119,7 +119,12 @@ fn warn_of_placement(spec: Field) {
     }
     let affinity = spec.optional("affinity.nodeAffinity");
     let preferred = affinity.each(PREFERRED).map(|term| term.field("preference"));
-    let terms = affinity.optional(REQUIRED).each("nodeSelectorTerms").chain(preferred);
+    let terms = affinity.optional(REQUIRED).each("nodeSelectorTerms").chain(preferred.clone());
+    for value in preferred.flat_map(|term| term.each("matchExpressions")).flat_map(|one| one.each("values")) {
+        names::label_value(value.str())
+            .iter()
+            .for_each(|fault| value.warn(&format!("{} is invalid, {fault}", value.str())));
+    }
     let keys = terms.flat_map(|term| term.each("matchExpressions")).map(|expression| expression.field("key"));
     for key in keys.chain(spec.each("topologySpreadConstraints").map(|constraint| constraint.field("topologyKey"))) {
         warn_of_node_label(key);
@@ -135,7 +140,8 @@ fn warn_of_placement(spec: Field) {
 
 fn warn_of_volume(volume: Field) {
     for (kind, _) in volume.value.entries_at("") {
-        look_up(DEPRECATED_VOLUMES, kind).inspect(|advice| volume.member(kind).warn(advice));
+        let shown = if kind == "storageos" { "storageOS" } else { kind };
+        look_up(DEPRECATED_VOLUMES, kind).inspect(|advice| volume.member(shown).warn(advice));
     }
     let claim = volume.optional("ephemeral.volumeClaimTemplate.spec.resources");
     warn_of_fractional_bytes(claim.optional("requests"));

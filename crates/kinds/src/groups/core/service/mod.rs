@@ -137,6 +137,10 @@ impl Strategy for Service {
             .warn("\"PreferClose\" is deprecated; use \"PreferSameZone\"");
     }
 
+    fn warn_of_status(&self, status: Field) {
+        status.each("loadBalancer.ingress").for_each(|ingress| ingress.field("ip").reported_at(ingress).warn_of_ip());
+    }
+
     /// The policy means nothing without a cluster IP, so it is accepted but not kept.
     fn canonicalize(&self, service: &mut Value) {
         if !has_cluster_ip(service.at("spec")) {
