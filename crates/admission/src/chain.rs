@@ -7,6 +7,7 @@ use crate::default_class::{DEFAULT_INGRESS_CLASS, DEFAULT_STORAGE_CLASS};
 use crate::limit_ranger::LimitRanger;
 use crate::namespace_lifecycle::NamespaceLifecycle;
 use crate::pod_resize::PodResizeValidator;
+use crate::pod_security::PodSecurityLabels;
 use crate::priority::Priority;
 use crate::runtime_class::RuntimeClass;
 use crate::service_account::ServiceAccount;
@@ -32,6 +33,7 @@ impl Chain {
             Box::new(LimitRanger),
             Box::new(ServiceAccount),
             Box::new(TaintNodesByCondition),
+            Box::new(PodSecurityLabels),
             Box::new(Priority::default()),
             Box::new(DefaultTolerationSeconds),
             Box::new(DEFAULT_STORAGE_CLASS),

@@ -6,6 +6,7 @@ mod limit_ranger;
 mod namespace_lifecycle;
 mod plugin;
 mod pod_resize;
+mod pod_security;
 mod priority;
 pub mod quota;
 mod runtime_class;

@@ -61,3 +61,19 @@ async fn only_bound_claims_of_a_willing_class_grow() {
         assert_eq!(refusal.split(' ').take(3).collect::<Vec<_>>().join(" "), expected);
     }
 }
+
+#[tokio::test]
+async fn only_new_pod_security_labels_must_be_well_formed() {
+    let (cluster, user) = (Cluster::with([]), UserInfo::named("someone"));
+    #[rustfmt::skip]
+    let cases = [
+        ("warn", "baseline", true), ("warn", "strict", false), ("other", "strict", true),
+        ("audit-version", "v1.30", true), ("audit-version", "v1.03", false),
+    ];
+    for (key, value, is_valid) in cases {
+        let namespace = json!({"metadata": {"labels": {format!("pod-security.kubernetes.io/{key}"): value}}});
+        let verdict = Chain::default().validate(&cluster.request(&user, "namespaces", None), &namespace).await;
+        assert_eq!(verdict.is_ok(), is_valid, "{key}={value}");
+        assert!(cluster.admit("namespaces", namespace.clone(), Some(&namespace)).await.is_ok());
+    }
+}

@@ -10,6 +10,7 @@ pub const RESOURCES: &[Resource] = &[LEASES];
 const LEASES: Resource = Resource {
     allow_create_on_update: true,
     allow_unconditional_update: false,
+    qualified_finalizers: false,
     columns: &[Column::NAME, Column::string("Holder", "Who holds the lease.", "spec.holderIdentity"), Column::AGE],
     ..Resource::new(("coordination.k8s.io", "v1"), "Lease", "leases", &Lease)
 };

@@ -75,33 +75,25 @@ impl Strategy for Node {
     }
 
     fn prepare_create(&self, node: &mut Value, context: Context) {
-        node.remove_at("status.config");
         self.prepare_update(node, &Value::Null, context);
     }
 
     fn prepare_update(&self, node: &mut Value, old: &Value, context: Context) {
         // Dynamic configuration of the kubelet was removed.
-        if !old.has("spec.configSource") {
-            node.remove_at("spec.configSource");
+        for path in ["spec.configSource", "status.config"].into_iter().filter(|path| !old.has(path)) {
+            node.remove_at(path);
         }
         context.drop_gated("NodeDeclaredFeatures", "status.declaredFeatures", node, old);
     }
 
     fn validate(&self, node: Field, context: Context) {
-        validate_taints(node.field("spec.taints").rooted_at("metadata.taints"));
-        node.optional("metadata.annotations").embedded(TAINTS_ANNOTATION, validate_taints);
-        node.optional("metadata.annotations").check(validate_avoided_pods);
-        for list in [node.field("status.capacity"), node.field("status.allocatable")] {
-            list.value.entries_at("").for_each(|(name, _)| resource_list::validate_amount(name, list.member(name)));
-        }
-        node.optional("status.nodeInfo.swap.capacity").rooted_at("status.nodeSwapStatus.capacity").positive();
-        let ranges = node.optional("spec.podCIDRs");
-        ranges.items().for_each(|range| _ = range.legacy_range(range.str(), context));
-        ranges.dual_stack(ranges.strings_at(""), "CIDR");
+        let swap = node.optional("status.nodeInfo.swap.capacity").rooted_at("metadata.nodeSwapStatus.capacity");
+        swap.must(swap.int() > 0, "must be greater than zero");
+        validate_at_any_time(node, context);
     }
 
     fn validate_update(&self, node: Field, old: &Value, context: Context) {
-        self.validate(node, context);
+        validate_at_any_time(node, context);
         let mut addresses = Seen::new();
         for address in node.each("status.addresses") {
             address.when(!addresses.insert((address.str_at("type"), address.str_at("address")))).duplicate();
@@ -122,6 +114,18 @@ impl Strategy for Node {
         node.optional("spec.externalID").warn("this field is deprecated, and is unused by Kubernetes");
         node.each("spec.podCIDRs").for_each(Field::warn_of_range);
     }
+}
+
+fn validate_at_any_time(node: Field, context: Context) {
+    validate_taints(node.field("spec.taints").rooted_at("metadata.taints"));
+    node.optional("metadata.annotations").embedded(TAINTS_ANNOTATION, validate_taints);
+    node.optional("metadata.annotations").check(validate_avoided_pods);
+    for list in [node.field("status.capacity"), node.field("status.allocatable")] {
+        list.value.entries_at("").for_each(|(name, _)| resource_list::validate_amount(name, list.member(name)));
+    }
+    let ranges = node.optional("spec.podCIDRs");
+    ranges.items().for_each(|range| _ = range.legacy_range(range.str(), context));
+    ranges.dual_stack(ranges.strings_at(""), "CIDR");
 }
 
 /// Each entry of the annotation must name the controller whose pods should keep away.
@@ -166,6 +170,8 @@ mod tests {
         #[rustfmt::skip]
         check_creates(&RESOURCE, node.clone(), &[
             ("/spec/taints/1",        taint,         &["metadata.taints[1] Duplicate"]),
+            ("/spec/podCIDRs",        json!(["10.244.0.0/24", "x"]), &["spec.podCIDRs InternalError", "spec.podCIDRs Invalid", "spec.podCIDRs[1] Invalid"]),
+            ("/metadata/annotations/scheduler.alpha.kubernetes.io~1preferAvoidPods", json!("{"), &["metadata.annotations.AvoidPods Invalid"]),
             ("/spec/podCIDR",         json!("x"),    &["spec.podCIDRs[0] Invalid"]),
             ("/status/capacity/pods", json!("500m"), &["status.allocatable.pods Invalid", "status.capacity.pods Invalid"]),
         ]);
