@@ -1,6 +1,8 @@
 //! Project chores: code generation, checks and benchmarks.
 
 mod catalog;
+mod conformance;
+mod interop;
 mod licences;
 
 use anyhow::Result;
@@ -14,6 +16,13 @@ enum Chore {
         /// Holds checkouts named api, apimachinery, apiextensions-apiserver, kube-aggregator and metrics
         path: std::path::PathBuf,
     },
+    /// Runs the tests that need kubectl, helm and upstream's components
+    Interop,
+    /// Counts and lists the conformance behaviours that the end-to-end tests name
+    Conformance {
+        /// Kubernetes' list of behaviours, in YAML
+        path: std::path::PathBuf,
+    },
     /// Checks the licence of every dependency
     Licences,
 }
@@ -21,6 +30,8 @@ enum Chore {
 fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Catalog { path } => catalog::generate(&path),
+        Chore::Interop => interop::run(),
+        Chore::Conformance { path } => conformance::report(&path),
         Chore::Licences => licences::check(),
     }
 }
