@@ -10,6 +10,7 @@ mod call;
 mod config;
 mod connection;
 mod discovery;
+mod event_expiry;
 mod health;
 mod local_apis;
 mod metrics;

@@ -28,9 +28,11 @@ use crate::wire::encode;
 use crate::wire::media::Encoding;
 use crate::wire::query::Query;
 use crate::write::QuotaTurns;
-use crate::{Config, bootstrap, route};
+use crate::{Config, bootstrap, event_expiry, route};
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+/// The longest that a request may take, unless it is a watch or a stream.
+const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 
 /// Why the server could not start.
 #[derive(Debug, thiserror::Error)]
@@ -101,6 +103,9 @@ impl ApiServer {
             config,
         }));
         bootstrap::run(&server).await?;
+        let events = server.0.registry.builtin("events").collection.clone();
+        let expiry = event_expiry::run(server.0.store.clone(), events, event_expiry::LIFETIME);
+        tokio::spawn(server.0.stopping.clone().run_until_cancelled_owned(expiry));
         Ok(server)
     }
 
@@ -135,14 +140,14 @@ impl ApiServer {
     }
 }
 
-/// Routes a request, and answers for it if it panics or takes longer than its client allows.
+/// Routes a request, and answers for it if it panics or takes too long.
 async fn answer(
     server: &Shared,
     user: Option<UserInfo>,
     request: http::Request<RequestBody>,
     is_long_running: bool,
 ) -> Result<Response, Status> {
-    let patience = if is_long_running { None } else { patience(request.uri())? };
+    let patience = if is_long_running { None } else { Some(patience(request.uri())?) };
     // Shared state changes only through commits, so a panic or a timeout leaves nothing half done.
     let routed = std::pin::pin!(AssertUnwindSafe(route::request(server, user, request)).catch_unwind());
     let outcome = match patience {
@@ -154,12 +159,26 @@ async fn answer(
     outcome.map_err(|_| Status::internal("the request hit a bug; see the server's log"))
 }
 
-/// The `timeout` parameter, unless it is absent or not positive.
-fn patience(url: &Uri) -> Result<Option<Duration>, Status> {
+/// How long a request may take. A positive `timeout` parameter can shorten that, but not extend it.
+fn patience(url: &Uri) -> Result<Duration, Status> {
     let query = Query::parse(url.query().filter(|query| query.contains("timeout=")).unwrap_or_default());
-    let Some(text) = query.get("timeout").filter(|text| !text.is_empty()) else { return Ok(None) };
+    let Some(text) = query.get("timeout").filter(|text| !text.is_empty()) else { return Ok(REQUEST_DEADLINE) };
     let nanos = keelson_schema::parse_duration(text).ok_or_else(|| {
         Status::bad_request(format!("invalid timeout specified in the request URL - time: invalid duration {text:?}"))
     })?;
-    Ok((nanos > 0).then(|| Duration::from_nanos(nanos.unsigned_abs())))
+    Ok(if nanos > 0 { Duration::from_nanos(nanos.unsigned_abs()).min(REQUEST_DEADLINE) } else { REQUEST_DEADLINE })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_gets_a_minute_at_most() {
+        for (query, seconds) in [("", 60), ("timeout=", 60), ("timeout=0s", 60), ("timeout=5s", 5), ("timeout=1h", 60)]
+        {
+            let url = format!("/api?{query}").parse().unwrap();
+            assert_eq!(patience(&url).unwrap(), Duration::from_secs(seconds), "{query}");
+        }
+    }
 }
