@@ -10,6 +10,7 @@ mod node_taints;
 mod ownership;
 mod protection;
 mod replica_set;
+mod service_cidr;
 mod source;
 mod template;
 #[cfg(test)]
@@ -27,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 type Start = fn(&Context) -> BoxFuture<'static, ()>;
 
 /// The first pod waits for the first three. The garbage collector comes last, to reuse the others' caches.
-const CONTROLLERS: [(&str, Start); 11] = [
+const CONTROLLERS: [(&str, Start); 12] = [
     ("serviceaccount", furnishing::start_service_accounts),
     ("root-ca-cert-publisher", furnishing::start_root_ca),
     ("nodelifecycle", node_taints::start),
@@ -38,6 +39,7 @@ const CONTROLLERS: [(&str, Start); 11] = [
     ("pvc-protection", protection::start::<protection::ClaimGuard>),
     ("pv-protection", protection::start::<protection::VolumeGuard>),
     ("volumeattributesclass-protection", protection::start::<protection::AttributesClassGuard>),
+    ("service-cidr-controller", service_cidr::start),
     ("garbagecollector", garbage::start),
 ];
 
