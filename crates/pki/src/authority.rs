@@ -36,7 +36,7 @@ pub struct Authority {
 impl Authority {
     /// A new authority, valid for ten years.
     pub fn generate(common_name: &str) -> Result<Self, PkiError> {
-        Self::self_signed(common_name, KeyPair::generate()?)
+        Self::self_signed(common_name, generate_key()?)
     }
 
     pub(crate) fn self_signed(common_name: &str, key: KeyPair) -> Result<Self, PkiError> {
@@ -73,9 +73,14 @@ impl Authority {
         params.is_ca = IsCa::ExplicitNoCa;
         params.extended_key_usages.push(usage);
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = generate_key()?;
         Ok(Identity { certificate: params.signed_by(&key, &self.issuer)?.pem(), key: key.serialize_pem() })
     }
+}
+
+/// The curve is named because the library's default is P-384, which makes every handshake slower.
+pub(crate) fn generate_key() -> Result<KeyPair, PkiError> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn template(hosts: Vec<String>, common_name: &str, lifetime: Duration) -> Result<CertificateParams, PkiError> {
@@ -87,4 +92,18 @@ fn template(hosts: Vec<String>, common_name: &str, lifetime: Duration) -> Result
     params.not_before = (now - BACKDATE).into();
     params.not_after = (now + lifetime).into();
     Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn issued_keys_are_p256() {
+        let authority = Authority::generate("test").unwrap();
+        let server = authority.issue_server("server", vec!["localhost".into()]).unwrap();
+        for identity in [server, authority.issue_client("user", None, YEAR).unwrap()] {
+            assert_eq!(KeyPair::from_pem(&identity.key).unwrap().algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
+        }
+    }
 }

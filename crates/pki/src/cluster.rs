@@ -54,7 +54,7 @@ fn open_key(file: &Path) -> Result<KeyPair, PkiError> {
     if let Some(pem) = read_if_present(file)? {
         return KeyPair::from_pem(&pem).map_err(|_| damaged(file, "is not a private key"));
     }
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let key = crate::authority::generate_key()?;
     write_private(file, key.serialize_pem().as_bytes())?;
     Ok(key)
 }
