@@ -94,7 +94,9 @@ impl Strategy for Definition {
     }
 
     fn warn(&self, definition: Field, old: &Value) {
-        definition.when(old.is_null()).warn("Keelson stores this definition but does not serve its custom resources");
+        definition.when(old.is_null()).warn(
+            "Keelson stores this definition but does not serve its custom resources: it will never become Established",
+        );
         let known = unrecognized_formats(old);
         for format in unrecognized_formats(definition.value).into_iter().filter(|format| !known.contains(format)) {
             definition.warn(&format!("unrecognized format {format:?}"));
