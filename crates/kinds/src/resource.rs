@@ -42,6 +42,8 @@ pub struct Resource {
     pub keeps_status_on_create: bool,
     /// The paths whose change raises `metadata.generation`. With none, objects have no generation.
     pub generation_tracks: &'static [&'static str],
+    /// The paths, through lists, of embedded JSON that is compared as text.
+    pub verbatim_paths: &'static [&'static str],
     /// The format of `metadata.name`.
     pub name_format: fn(&str) -> Faults,
     /// Whether a finalizer must have a domain unless it is one of the standard ones.
@@ -83,6 +85,7 @@ impl Resource {
             allow_unconditional_update: true,
             keeps_status_on_create: false,
             generation_tracks: &[],
+            verbatim_paths: &[],
             name_format: names::dns_subdomain,
             qualified_finalizers: true,
             deprecation: None,
@@ -154,6 +157,11 @@ impl Subresource {
     /// A subresource that reads the whole object and writes the part that the strategy allows.
     pub const fn view(name: &'static str) -> Self {
         Self { name, verbs: EDIT_VERBS, body: None }
+    }
+
+    /// Passes HTTP requests on to the object. `options` is the kind that describes its query.
+    pub const fn proxy(options: &'static str) -> Self {
+        Self::action("proxy", &["create", "delete", "get", "patch", "update"], ("", "v1", options))
     }
 
     /// A subresource with a body of its own kind, which the API server acts on.

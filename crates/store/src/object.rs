@@ -69,6 +69,17 @@ impl Draft {
         self.json.len()
     }
 
+    /// The encoded object.
+    pub fn json(&self) -> &[u8] {
+        &self.json
+    }
+
+    /// Replaces the value at `range`, which lies past the metadata, with another spelling of the same JSON.
+    pub fn respell(&mut self, range: Range<usize>, text: &str) {
+        assert!(range.start > self.revision_at, "the revision would move");
+        self.json.splice(range, text.bytes());
+    }
+
     /// Whether this differs from `stored` in nothing but the revision.
     pub fn is_same_as(&self, stored: &Object) -> bool {
         let (head, tail) = self.json.split_at(self.revision_at);

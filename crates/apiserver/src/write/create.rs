@@ -3,6 +3,7 @@
 use http::StatusCode;
 use keelson_patch::managed;
 use keelson_primitives::{FieldErrors, JsonExt, Status, names, time};
+use keelson_store::Op;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -28,7 +29,7 @@ pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
         }
         managed::update(&subject.manager(), None, &mut object);
         subject.settle(&mut object)?;
-        insert(&subject, object).await
+        insert(&subject, object, body).await
     };
     object_response(call, StatusCode::CREATED, until_won(call, attempt).await?)
 }
@@ -40,7 +41,7 @@ pub fn stamp_new(object: &mut Value) {
 }
 
 /// Takes a new object from admission to the store, whichever verb brought it.
-pub async fn insert(subject: &Subject<'_>, mut object: Value) -> Result<Item, Failure> {
+pub async fn insert(subject: &Subject<'_>, mut object: Value, body: &[u8]) -> Result<Item, Failure> {
     let (call, served) = (subject.call, subject.call.served);
     let (resource, collection, namespace) = (&served.resource, &served.collection, call.target.namespace);
     // Read before admission looks at it and checked in the commit, so that nothing enters a namespace being emptied.
@@ -80,7 +81,7 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value) -> Result<Item, Fa
     if resource.namespaced && home.is_none() {
         return Err(Failure::Lost);
     }
-    let mut ops = vec![collection.create(&object)];
+    let mut ops = vec![Op::create(subject.draft(&object, &subject.spellings(body).unwrap_or_default()))];
     ops.extend(home.map(|home| namespaces.check(&home)));
     ops.extend(charges);
     ops.extend(companions(call, Some(&object), None));

@@ -13,11 +13,13 @@ mod deletion;
 mod empty_lists;
 mod eviction;
 mod options;
+mod overflow;
 mod question;
 mod quota;
 mod requester;
 mod subject;
 mod update;
+mod verbatim;
 
 pub use binding::bind;
 pub use create::{create, stamp_new};

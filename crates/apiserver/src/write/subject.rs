@@ -1,5 +1,6 @@
 //! The steps between a client's object and the kind's own rules, which creates and updates share.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use keelson_admission::{Mutation, Operation};
@@ -7,15 +8,18 @@ use keelson_kinds::Scalable;
 use keelson_patch::managed;
 use keelson_primitives::{JsonExt, Status, time};
 use keelson_schema::{Type, normalize};
+use keelson_store::Draft;
 use serde_json::Value;
 
 use super::decode::Expected;
 use super::empty_lists;
 use super::options::WriteOptions;
+use super::verbatim::Spellings;
 use crate::access::escalation;
 use crate::call::Call;
 use crate::services::Reservation;
 use crate::wire::encode::builtin_type;
+use crate::wire::media::Encoding;
 
 /// What a request reads and edits: the object itself, or its Scale.
 pub struct Subject<'a> {
@@ -27,6 +31,8 @@ pub struct Subject<'a> {
     now: String,
     /// Whether defaulting gave the object the labels of its template.
     inherited_labels: AtomicBool,
+    /// A fault that is reported only if validation finds no other.
+    pub late_fault: OnceLock<Status>,
 }
 
 impl<'a> Subject<'a> {
@@ -39,7 +45,15 @@ impl<'a> Subject<'a> {
             }
             None => Expected { api_version: &served.api_version, kind: served.resource.kind, ty: served.ty()? },
         };
-        Ok(Self { call, options, expected, scale, now: time::now(), inherited_labels: AtomicBool::new(false) })
+        Ok(Self {
+            call,
+            options,
+            expected,
+            scale,
+            now: time::now(),
+            inherited_labels: AtomicBool::new(false),
+            late_fault: OnceLock::new(),
+        })
     }
 
     /// The whole object in a request's body, with its defaults.
@@ -47,6 +61,21 @@ impl<'a> Subject<'a> {
         let mut object = self.expected.decode(self.call, body, self.options.field_validation)?;
         self.default(&mut object);
         Ok(object)
+    }
+
+    /// How a whole object in a request's body spells its embedded JSON, if the encoding tells.
+    pub fn spellings(&self, body: &[u8]) -> Option<Spellings> {
+        match Encoding::of_body(self.call.headers) {
+            Ok(Encoding::Json) => Some(Spellings::of(body, self.call.served.resource.verbatim_paths)),
+            Ok(Encoding::Protobuf) => None,
+            _ => Some(Spellings::default()),
+        }
+    }
+
+    /// Encodes `object`, in its storage version, for the store.
+    pub fn draft(&self, object: &Value, spellings: &Spellings) -> Draft {
+        let served = self.call.served;
+        spellings.restore(served.collection.encode(object), served.resource.verbatim_paths)
     }
 
     pub fn default(&self, object: &mut Value) {
@@ -100,6 +129,9 @@ impl<'a> Subject<'a> {
 
     /// Runs validating admission.
     pub async fn admit(&self, object: &Value, old: Option<&Value>) -> Result<(), Status> {
+        if let Some(fault) = self.late_fault.get() {
+            return Err(fault.clone());
+        }
         escalation::check(self.call, object, old)?;
         let request = self.call.admission(operation(old), object.name(), old, self.options.dry_run);
         self.call.server.admission.validate(&request, object).await

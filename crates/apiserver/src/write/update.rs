@@ -8,7 +8,7 @@ use keelson_patch::{json_patch, managed, merge_patch, strategic_patch};
 use keelson_primitives::{FieldErrors, JsonExt, Status};
 use keelson_schema::json::{self, Decoded};
 use keelson_schema::yaml;
-use keelson_store::Object;
+use keelson_store::{Object, Op};
 use serde_json::Value;
 
 use super::commit::{Failure, commit, companions, until_won};
@@ -16,8 +16,10 @@ use super::create::insert;
 use super::delete::remove;
 use super::deletion::is_released;
 use super::options::WriteOptions;
+use super::overflow;
 use super::quota::charge;
 use super::subject::{Subject, identify};
+use super::verbatim::Spellings;
 use crate::call::Call;
 use crate::read::{Item, object_response, parse_revision};
 use crate::wire::body::Response;
@@ -77,7 +79,7 @@ async fn create_missing(subject: &Subject<'_>, change: Change, body: &[u8]) -> R
     if change != Change::Replace && !(change == Change::Apply && is_whole) {
         return Err(call.not_found().into());
     }
-    let object = compose(subject, change, body, None)?;
+    let object = compose(subject, change, body, None, None)?;
     if change == Change::Replace && !(call.served.resource.allow_create_on_update && is_whole) {
         return Err(call.not_found().into());
     }
@@ -86,7 +88,7 @@ async fn create_missing(subject: &Subject<'_>, change: Change, body: &[u8]) -> R
         return Err(Status::conflict(&call.served.name, call.target.name, why).into());
     }
     call.authorize("create")?;
-    Box::pin(insert(subject, object)).await
+    Box::pin(insert(subject, object, body)).await
 }
 
 async fn update_existing(
@@ -105,7 +107,16 @@ async fn update_existing(
             Cow::Owned(scale)
         }
     };
-    let mut edited = compose(subject, change, body, Some(&shown))?;
+    let stored_spellings = Spellings::of(stored.json(), served.resource.verbatim_paths);
+    let sent_spellings = subject.spellings(body).filter(|_| call.target.subresource.is_empty());
+    let mut spellings = sent_spellings.as_ref().unwrap_or(&stored_spellings);
+    let tracked = spellings.against(&stored_spellings, &shown);
+    let mut edited = compose(subject, change, body, Some(&shown), Some(&tracked))?;
+    // An apply that changes no value leaves the object as it is, where any other patch encodes it anew.
+    if change == Change::Apply && matches!(tracked, Cow::Owned(_)) && differs_only_in_managers(&edited, &shown) {
+        spellings = &stored_spellings;
+    }
+    drop(tracked);
     subject.mutate(&mut edited, Some(&shown)).await?;
     check_preconditions(subject, change, &edited, &stored)?;
 
@@ -121,8 +132,10 @@ async fn update_existing(
     keep_server_owned(&mut object, &old);
     let reservation = subject.allocate(&mut object, Some(&old))?;
     let resource = &served.resource;
-    resource.prepare_update(&mut object, &old, call.context());
-    resource.validate_update(&object, &old, call.context())?;
+    let compared = spellings.against(&stored_spellings, &old);
+    resource.prepare_update(&mut object, &compared, call.context());
+    resource.validate_update(&object, &compared, call.context())?;
+    drop(compared);
     call.warn(resource.warnings(&object, Some(&old), call.context()));
     resource.canonicalize(&mut object);
     subject.admit(scale.as_ref().unwrap_or(&object), Some(&shown)).await?;
@@ -139,7 +152,7 @@ async fn update_existing(
         remove(call, &stored, &old).await?;
         return Ok(Item::Tree(object));
     }
-    let mut ops = vec![served.collection.update(&object, stored.revision())];
+    let mut ops = vec![Op::update(subject.draft(&object, spellings), stored.revision())];
     ops.extend(charges);
     ops.extend(companions(call, Some(&object), Some(&old)));
     // A tree is ten times the size of its JSON, and many requests may wait for one flush.
@@ -148,15 +161,21 @@ async fn update_existing(
     commit(call, ops, reservation).await.map(Item::Stored)
 }
 
-/// The version that the client wants, defaulted and with its managed fields.
-fn compose(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Value>) -> Result<Value, Status> {
+/// The version that the client wants, defaulted and with its changes to `tracked` in its managed fields.
+fn compose(
+    subject: &Subject<'_>,
+    change: Change,
+    body: &[u8],
+    live: Option<&Value>,
+    tracked: Option<&Value>,
+) -> Result<Value, Status> {
     let mut object = match change {
         Change::Replace => subject.decode(body)?,
         _ => patched(subject, change, body, live)?,
     };
     identify(subject.call, &mut object)?;
     if change != Change::Apply {
-        managed::update(&subject.manager(), live, &mut object);
+        managed::update(&subject.manager(), tracked, &mut object);
     }
     subject.settle(&mut object)?;
     Ok(object)
@@ -181,14 +200,31 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
             _ => strategic_patch(subject.expected.ty, &mut object, patch)?,
         }
     }
-    let conformed =
-        subject.expected.conform(subject.call, &mut object, None, &duplicates, subject.options.field_validation);
-    conformed.map_err(|fault| match change {
-        Change::Apply => subject.expected.malformed(&fault),
-        _ => invalid_patch(body, fault),
-    })?;
+    let conform = |object: &mut Value| {
+        let conformed =
+            subject.expected.conform(subject.call, object, None, &duplicates, subject.options.field_validation);
+        conformed.map_err(|fault| match change {
+            Change::Apply => subject.expected.malformed(&fault),
+            _ => invalid_patch(body, fault),
+        })
+    };
+    if let Err(fault) = conform(&mut object) {
+        if !(matches!(change, Change::Apply | Change::StrategicPatch)
+            && overflow::wrap(subject.expected.ty, &mut object))
+        {
+            return Err(fault);
+        }
+        subject.late_fault.get_or_init(|| fault);
+        conform(&mut object)?;
+    }
     subject.default(&mut object);
     Ok(object)
+}
+
+fn differs_only_in_managers(new: &Value, old: &Value) -> bool {
+    let mut new = new.clone();
+    new.copy_from(old, "metadata.managedFields");
+    new == *old
 }
 
 fn invalid_patch(patch: &[u8], fault: String) -> Status {

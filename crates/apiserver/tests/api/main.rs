@@ -6,6 +6,7 @@ mod allocation;
 mod connections;
 mod deletion;
 mod discovery;
+mod exact_values;
 mod extensions;
 mod limits;
 mod operations;

@@ -98,9 +98,9 @@ fn scalar_message(writer: &mut Writer, repr: Repr, json: &Value) -> Option<()> {
             writer.int(2, i64::from(moment.micros) * 1_000);
         }
         (Repr::Raw, _) => {
-            let open = writer.open(1);
-            serde_json::to_writer(&mut writer.0, json).ok()?;
-            writer.close(open);
+            // Upstream's controllers compare these bytes with Go's encoding, which escapes what HTML would read.
+            let text = json.to_string().replace('<', r"\u003c").replace('>', r"\u003e").replace('&', r"\u0026");
+            writer.bytes(1, text.as_bytes());
         }
         (Repr::Quantity, Value::Null) => writer.bytes(1, b"0"),
         (Repr::Quantity, Value::String(text)) => writer.bytes(1, text.as_bytes()),

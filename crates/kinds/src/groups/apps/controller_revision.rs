@@ -12,6 +12,7 @@ pub const RESOURCE: Resource = Resource {
         Column::integer("Revision", "Its place in that history.", "revision").typed("string"),
         Column::AGE,
     ],
+    verbatim_paths: &["data"],
     ..Resource::new(super::V1, "ControllerRevision", "controllerrevisions", &ControllerRevision)
 };
 

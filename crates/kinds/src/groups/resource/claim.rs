@@ -13,11 +13,13 @@ const ADMIN_LABEL: &str = "resource.kubernetes.io/admin-access";
 pub const CLAIM: Resource = Resource {
     subresources: &[Subresource::STATUS],
     columns: &[Column::NAME, Column::text("State", "A summary of the claim's status.", state), Column::AGE],
+    verbatim_paths: &["spec.devices.config.opaque.parameters"],
     ..super::resource("ResourceClaim", "resourceclaims", &Claim)
 };
 
 pub const TEMPLATE: Resource = Resource {
     columns: &[Column::NAME, Column::AGE],
+    verbatim_paths: &["spec.spec.devices.config.opaque.parameters"],
     ..super::resource("ResourceClaimTemplate", "resourceclaimtemplates", &Template)
 };
 

@@ -10,6 +10,7 @@ pub const RESOURCE: Resource = Resource {
     namespaced: false,
     generation_tracks: &["spec"],
     columns: &[Column::NAME, Column::AGE],
+    verbatim_paths: &["spec.config.opaque.parameters"],
     ..super::resource("DeviceClass", "deviceclasses", &DeviceClass)
 };
 
