@@ -67,6 +67,8 @@ pub(super) fn normalize_union(ty: Type<'_>, value: &mut Value, path: &Path) -> R
                 }
             }
         }
+        // Present, but with no schema in it: validation tells that from absent.
+        (Repr::SchemaOrSchemas, _) => *value = Value::Array(Vec::new()),
         _ => *value = Value::Null,
     }
     Ok(())

@@ -98,6 +98,9 @@ fn wrapper(ty: Type<'_>, bytes: &[u8], slot: &mut Value, depth: usize) -> Result
             _ => {}
         }
     }
+    if ty.repr() == Repr::SchemaOrSchemas && slot.is_null() {
+        *slot = Value::Array(Vec::new());
+    }
     Ok(())
 }
 

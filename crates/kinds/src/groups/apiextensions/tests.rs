@@ -42,6 +42,7 @@ fn schema_rules() {
     #[rustfmt::skip]
     let cases = [
         (json!({"type": "array"}),                                         "items Required"),
+        (json!({"type": "array", "items": "text"}),                        "items Required"),
         (json!({"type": "string", "pattern": "("}),                        "pattern Invalid"),
         (json!({"$ref": "#/b"}),                                           "$ref Forbidden"),
         (json!({"type": "string", "oneOf": [{"type": "string"}]}),         "oneOf[0].type Forbidden"),

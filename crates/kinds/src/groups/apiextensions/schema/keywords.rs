@@ -35,7 +35,7 @@ fn validate_node(node: Field, scope: Scope) {
         node.optional("default").forbidden(&format!("must not be set {place}"));
     }
     node.optional("items")
-        .when(node.at("items").is_array())
+        .when(!node.value.items_at("items").is_empty())
         .forbidden("items must be a schema object and not an array");
     node.optional(EMBEDDED).when(scope.is_in_metadata).forbidden("must not be used inside of resource meta");
     node.optional("uniqueItems")

@@ -78,7 +78,8 @@ fn clauses(node: Field<'_>) -> impl Iterator<Item = Field<'_>> {
 /// A keyword of this node that leaves the schema with no structure to check.
 fn foreign_keyword(node: &Value) -> Option<&'static str> {
     let unsupported = UNSUPPORTED.into_iter().chain(["$schema"]).find(|keyword| node.has(keyword));
-    unsupported.or(node.at("items").is_array().then_some("items")).or((node.at(PRESERVE) == false).then_some(PRESERVE))
+    let has_item_list = !node.items_at("items").is_empty();
+    unsupported.or(has_item_list.then_some("items")).or((node.at(PRESERVE) == false).then_some(PRESERVE))
 }
 
 fn validate_root_with_status(root: Field) {

@@ -41,7 +41,9 @@ pub fn validate(root: Field) {
 }
 
 fn validate_node(node: Field, place: &str) {
-    node.field("items").when(node.str_at("type") == "array").require_set("must be specified");
+    node.field("items")
+        .when(node.str_at("type") == "array" && !node.at("items").is_object())
+        .missing("must be specified");
     if node.bool_at(EMBEDDED) {
         expect(node.field("type"), "object", "if x-kubernetes-embedded-resource is true");
         node.optional("additionalProperties").forbidden("must not be used if x-kubernetes-embedded-resource is set");
