@@ -4,14 +4,18 @@
 
 mod api;
 mod cluster;
+mod fake_nodes;
 mod isolation;
+mod objects;
 mod process;
 mod scene;
 mod wait;
 
 pub use api::{Answer, Api, Call, Events};
 pub use cluster::Cluster;
+pub use fake_nodes::{FakeNodes, MISSING_IMAGE, UNREADY_IMAGE, ready_node, running};
 pub use isolation::{Footprint, isolate, skip};
+pub use objects::{app_template, find_condition, has_condition, is_ready, server, tool};
 pub use process::{Finished, Process};
 pub use scene::Scene;
 pub use wait::{becomes, fetch, until};

@@ -71,6 +71,16 @@ impl Scene {
         format!("/api/v1/namespaces/{}/{rest}", self.namespace)
     }
 
+    /// The path of `rest` in the scene's namespace and a group such as `apps/v1`.
+    pub fn path(&self, group_version: &str, rest: &str) -> String {
+        format!("/apis/{group_version}/namespaces/{}/{rest}", self.namespace)
+    }
+
+    /// The path that lists the scene's pods with the label `app`.
+    pub fn pods_of(&self, app: &str) -> String {
+        self.core(&format!("pods?labelSelector=app%3D{app}"))
+    }
+
     /// Creates an object that is deleted with the scene.
     #[track_caller]
     pub fn create(&self, collection: &str, object: &Value) -> Value {

@@ -14,6 +14,18 @@ pub fn api_server() -> Scene {
     Scene::new(env!("CARGO_BIN_EXE_keelson"), &["--components", "api"])
 }
 
+/// A scene with controllers and a scheduler. `FakeNodes` gives it nodes.
+#[track_caller]
+pub fn control_plane() -> Scene {
+    Scene::new(env!("CARGO_BIN_EXE_keelson"), &["--components", "api,controllers,scheduler"])
+}
+
+/// A scene whose pods really run, or `None` after saying that the test is skipped.
+#[track_caller]
+pub fn whole_cluster() -> Option<Scene> {
+    Scene::with_node(env!("CARGO_BIN_EXE_keelson"))
+}
+
 /// The spec of a pod that no scheduler picks up, so that it is the same in a cluster with nodes.
 pub fn pod_spec(image: &str) -> Value {
     json!({"schedulerName": "nobody", "containers": [{"name": "main", "image": image}]})

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use keelson_e2e::{Api, Cluster, skip, until};
+pub use keelson_e2e::{is_ready, server, tool};
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
@@ -33,16 +34,6 @@ pub fn running_node() -> Option<(Cluster, Api)> {
     Some((cluster, api))
 }
 
-/// A container that runs `keelson tool` from the built-in image.
-pub fn tool(name: &str, arguments: &[&str]) -> Value {
-    json!({"name": name, "image": "localhost/keelson:builtin", "args": ([&["tool"], arguments].concat())})
-}
-
-/// A container that serves `text` on port 8080.
-pub fn server(text: &str) -> Value {
-    with(tool("web", &["serve", "--text", text]), json!({"readinessProbe": {"httpGet": {"port": 8080}}}))
-}
-
 /// `base` with further top-level fields.
 pub fn with(mut base: Value, fields: Value) -> Value {
     base.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
@@ -64,12 +55,6 @@ pub fn deploy_web(api: &Api, text: &str) -> SocketAddr {
     SocketAddr::new(service.str_at("spec.clusterIP").parse().unwrap(), 80)
 }
 
-pub fn is_ready(pod: &Value) -> bool {
-    pod.items_at("status.conditions")
-        .iter()
-        .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
-}
-
 /// Creates a pod, waits for it to be ready, and returns its path.
 pub fn start_pod(api: &Api, pod: &Value) -> String {
     let path = format!("{PODS}/{}", api.create(PODS, pod).name());
@@ -79,12 +64,5 @@ pub fn start_pod(api: &Api, pod: &Value) -> String {
 
 /// Waits for exactly `count` pods of `web`, all ready.
 pub fn web_pods(api: &Api, count: usize) -> Vec<Value> {
-    let list = || api.list(&format!("{PODS}?labelSelector=app%3Dweb"));
-    until("ready pods", || Some(list()).filter(|pods| pods.len() == count && pods.iter().all(is_ready)))
-}
-
-/// Runs `keelson tool` in a pod, and returns its exit code and output.
-pub fn exec(api: &Api, path: &str, arguments: &[&str]) -> (i32, String) {
-    let output = api.exec(path, &[&["/keelson", "tool"], arguments].concat(), b"");
-    (output.exit_code, String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    api.ready_pods(&format!("{PODS}?labelSelector=app%3Dweb"), count)
 }

@@ -31,10 +31,10 @@ fn configuration_reaches_the_container() {
     });
     let path = start_pod(&api, &pod("app", spec));
 
-    let files = || exec(&api, &path, &["cat", "/settings/colour", "/login/pin", "/scratch/note"]);
+    let files = || api.run_tool(&path, &["cat", "/settings/colour", "/login/pin", "/scratch/note"]);
     assert_eq!(files(), (0, "red42prepared".into()));
-    assert!(exec(&api, &path, &["env"]).1.lines().any(|line| line == "BOTH=red-42"));
-    assert!(exec(&api, &path, &["write", "/login/pin", "0"]).1.contains("Read-only"));
+    assert!(api.run_tool(&path, &["env"]).1.lines().any(|line| line == "BOTH=red-42"));
+    assert!(api.run_tool(&path, &["write", "/login/pin", "0"]).1.contains("Read-only"));
     api.patch(&format!("{CONFIG_MAPS}/settings"), &json!({"data": {"colour": "blue"}}));
     becomes(files, (0, "blue42prepared".into()));
 }
@@ -44,17 +44,18 @@ fn a_container_is_confined_and_can_be_looked_into() {
     let Some((_cluster, api)) = running_node() else { return };
     let limits = json!({"resources": {"limits": {"memory": "200Mi", "cpu": "500m"}}});
     let path = start_pod(&api, &pod("app", json!({"containers": [with(server("ok"), limits)]})));
-    let cat = |file: &str| Some(exec(&api, &path, &["cat", file])).filter(|(code, _)| *code == 0).map(|(_, text)| text);
+    let cat =
+        |file: &str| Some(api.run_tool(&path, &["cat", file])).filter(|(code, _)| *code == 0).map(|(_, text)| text);
     let cgroup = |v1: &str, v2: &str| [v1, v2].iter().find_map(|name| cat(&format!("/sys/fs/cgroup/{name}"))).unwrap();
 
     assert_eq!(cgroup("memory/memory.limit_in_bytes", "memory.max").trim(), (200 << 20).to_string());
     assert_eq!(cgroup("cpu/cpu.cfs_quota_us", "cpu.max").split_whitespace().next(), Some("50000"));
     assert!(cat("/proc/1/status").unwrap().contains("CapEff:\t00000000a80425fb"), "the default capabilities");
     assert_eq!(cat("/proc/timer_list").unwrap_or_default(), "", "a masked path");
-    assert!(exec(&api, &path, &["write", "/proc/sys/kernel/hostname", "x"]).1.contains("Read-only"));
+    assert!(api.run_tool(&path, &["write", "/proc/sys/kernel/hostname", "x"]).1.contains("Read-only"));
 
     assert_eq!(api.exec(&path, &["/keelson", "tool", "cat"], b"echoed").stdout, b"echoed");
-    assert_eq!(exec(&api, &path, &["exit", "7"]).0, 7);
+    assert_eq!(api.run_tool(&path, &["exit", "7"]).0, 7);
     let log = api.call("GET", &format!("{path}/log")).send().text();
     assert!(log.starts_with("listening on port 8080\n"), "{log}");
 }

@@ -29,7 +29,7 @@ fn every_replica_answers_through_the_cluster_ip_and_the_node_port() {
     becomes(|| answers(node_port), pages("one", &pods));
 
     // A pod reaches its own Service, also when it is chosen itself.
-    let from_inside = || exec(&api, &format!("{PODS}/{}", pods[0].name()), &["get", &address.to_string()]);
+    let from_inside = || api.run_tool(&format!("{PODS}/{}", pods[0].name()), &["get", &address.to_string()]);
     for page in pages("one", &pods) {
         becomes(from_inside, (0, page));
     }

@@ -23,8 +23,8 @@ fn a_mounted_token_works_through_the_kubernetes_service_until_its_pod_is_gone() 
     let path = start_pod(&api, &pod("app", json!({"serviceAccountName": "reader", "containers": [server("")]})));
 
     let [token, authority, namespace] =
-        ["token", "ca.crt", "namespace"].map(|file| exec(&api, &path, &["cat", &format!("{MOUNT}/{file}")]).1);
-    let (_, environment) = exec(&api, &path, &["env"]);
+        ["token", "ca.crt", "namespace"].map(|file| api.run_tool(&path, &["cat", &format!("{MOUNT}/{file}")]).1);
+    let (_, environment) = api.run_tool(&path, &["env"]);
     let [host, port] = ["KUBERNETES_SERVICE_HOST=", "KUBERNETES_SERVICE_PORT="]
         .map(|name| environment.lines().find_map(|line| line.strip_prefix(name)).unwrap());
     let as_pod = Api::connect(Credentials {
