@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::default_class::{DEFAULT_INGRESS_CLASS, DEFAULT_STORAGE_CLASS};
 use crate::limit_ranger::LimitRanger;
 use crate::namespace_lifecycle::NamespaceLifecycle;
+use crate::pod_group::PodGroups;
 use crate::pod_resize::PodResizeValidator;
 use crate::pod_security::PodSecurityLabels;
 use crate::priority::Priority;
@@ -34,10 +35,11 @@ impl Chain {
             Box::new(ServiceAccount),
             Box::new(TaintNodesByCondition),
             Box::new(PodSecurityLabels),
-            Box::new(Priority::default()),
+            Box::new(Priority::new(gates)),
             Box::new(DefaultTolerationSeconds),
             Box::new(DEFAULT_STORAGE_CLASS),
             Box::new(StorageObjectInUseProtection),
+            Box::new(PodGroups),
             Box::new(PersistentVolumeClaimResize),
             Box::new(RuntimeClass),
             Box::new(DEFAULT_INGRESS_CLASS),

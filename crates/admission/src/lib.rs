@@ -5,6 +5,7 @@ mod default_class;
 mod limit_ranger;
 mod namespace_lifecycle;
 mod plugin;
+mod pod_group;
 mod pod_resize;
 mod pod_security;
 mod priority;

@@ -1,23 +1,28 @@
-//! Turns a pod's priority class into its priority, and allows only one default class.
+//! Turns the priority class of a pod or a pod group into its priority, and allows only one default class.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use keelson_primitives::{JsonExt, Status};
+use keelson_primitives::{FeatureGates, JsonExt, Status};
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use crate::pod_group::POD_GROUPS;
 use crate::{Lookup, Mutation, Operation, Plugin, Request};
 
 const CLASSES: &str = "priorityclasses.scheduling.k8s.io";
 
-#[derive(Default)]
 pub struct Priority {
+    ranks_groups: bool,
     /// The default class as of a revision, so that a new pod need not read every class.
     default: Mutex<(u64, Option<Arc<Value>>)>,
 }
 
 impl Priority {
+    pub fn new(gates: &FeatureGates) -> Self {
+        Self { ranks_groups: gates.enabled("WorkloadAwarePreemption"), default: Mutex::default() }
+    }
+
     /// Two creates can race and leave two defaults, of which the lower counts.
     fn default_class(&self, cluster: &dyn Lookup) -> Option<Arc<Value>> {
         let mut known = self.default.lock();
@@ -43,8 +48,10 @@ impl Priority {
 #[async_trait]
 impl Plugin for Priority {
     fn handles(&self, request: &Request<'_>) -> bool {
+        let is_ranked_group = self.ranks_groups && request.resource == POD_GROUPS;
         matches!(request.operation, Operation::Create | Operation::Update)
-            && matches!((request.resource, request.subresource), ("pods" | CLASSES, ""))
+            && request.subresource.is_empty()
+            && (is_ranked_group || matches!(request.resource, "pods" | CLASSES))
     }
 
     async fn mutate(&self, request: &Request<'_>, object: &mut Value) -> Result<Mutation, Status> {
@@ -52,7 +59,9 @@ impl Plugin for Priority {
             (CLASSES, _) => Ok(Mutation::Unchanged),
             (_, Some(old)) => Ok(keep_resolved(object, old)),
             (_, None) => (self.class_of(request.cluster, object))
-                .and_then(|class| resolve(object, class.as_deref().unwrap_or(&Value::Null)))
+                .and_then(|class| {
+                    resolve(object, class.as_deref().unwrap_or(&Value::Null), request.resource == POD_GROUPS)
+                })
                 .map_err(|why| request.forbid(object, why)),
         }
     }
@@ -84,13 +93,14 @@ fn keep_resolved(pod: &mut Value, old: &Value) -> Mutation {
     outcome
 }
 
-/// `class` is `null` if the pod has none.
-fn resolve(pod: &mut Value, class: &Value) -> Result<Mutation, String> {
+/// `class` is `null` if the pod has none. A group has the same fields, except for the policy.
+fn resolve(pod: &mut Value, class: &Value, is_group: bool) -> Result<Mutation, String> {
     let priority = class.int_at("value");
     let policy = class.at("preemptionPolicy").as_str().unwrap_or("PreemptLowerPriority");
+    let place = if is_group { "pod group" } else { "pod" };
     let contradiction = |what: &str, given: &str, computed: &str| {
         format!(
-            "the {what} ({given}) must not be provided in pod spec; priority admission controller computed {computed} \
+            "the {what} ({given}) must not be provided in {place} spec; priority admission controller computed {computed} \
              from the given PriorityClass name"
         )
     };
@@ -104,6 +114,8 @@ fn resolve(pod: &mut Value, class: &Value) -> Result<Mutation, String> {
         pod.set_at("spec.priorityClassName", class.name());
     }
     pod.set_at("spec.priority", priority);
-    pod.set_at("spec.preemptionPolicy", policy);
+    if !is_group {
+        pod.set_at("spec.preemptionPolicy", policy);
+    }
     Ok(Mutation::Changed)
 }

@@ -25,11 +25,14 @@ impl Plugin for StorageObjectInUseProtection {
     }
 
     async fn mutate(&self, request: &Request<'_>, object: &mut Value) -> Result<Mutation, Status> {
-        let missing = protection(request.resource)
-            .filter(|&wanted| object.strings_at("metadata.finalizers").all(|finalizer| finalizer != wanted));
-        object.ensure_array("metadata.finalizers").extend(missing.map(Value::from));
-        Ok(Mutation::when(missing.is_some()))
+        Ok(protection(request.resource).map_or(Mutation::Unchanged, |finalizer| add_finalizer(object, finalizer)))
     }
+}
+
+pub fn add_finalizer(object: &mut Value, wanted: &str) -> Mutation {
+    let is_missing = object.strings_at("metadata.finalizers").all(|finalizer| finalizer != wanted);
+    object.ensure_array("metadata.finalizers").extend(is_missing.then(|| wanted.into()));
+    Mutation::when(is_missing)
 }
 
 pub struct PersistentVolumeClaimResize;

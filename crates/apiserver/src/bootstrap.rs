@@ -47,8 +47,9 @@ pub async fn run(server: &ApiServer) -> Result<(), StartError> {
     let repaired = server.0.store.commit(server.0.services.repairs()).await;
     repaired
         .map_err(|error| StartError::Bootstrap { object: "ipaddresses".into(), source: Status::internal(error) })?;
+    let policy = default_policy(&|gate| server.0.config.feature_gates.enabled(gate));
     let (cluster_roles, local_roles) =
-        default_policy().into_iter().map(role_or_binding).partition(|wanted| wanted.object.namespace().is_empty());
+        policy.into_iter().map(role_or_binding).partition(|wanted| wanted.object.namespace().is_empty());
     tokio::try_join!(
         ensure_all(server, cluster_roles),
         ensure_all(server, priority_classes()),

@@ -29,6 +29,7 @@ pub fn api_services(registry: &Registry) -> impl Iterator<Item = Value> {
         let version_priority = match (group, version) {
             ("", _) => 1,
             (_, "v2") => 30,
+            (_, "v1alpha2") => 1,
             ("flowcontrol.apiserver.k8s.io" | "resource.k8s.io", _) => 21,
             _ => 15,
         };

@@ -82,7 +82,7 @@ pub struct ApiServer(pub(crate) Arc<Shared>);
 impl ApiServer {
     /// Serves the objects in `store`, having added those that every cluster has.
     pub async fn start(config: Config, store: Store) -> Result<Self, StartError> {
-        let registry = Registry::new(keelson_kinds::resources(), &store);
+        let registry = Registry::new(&keelson_kinds::served(&config.feature_gates), &store);
         let collections = Collections {
             services: &registry.builtin("services").collection,
             addresses: &registry.builtin("ipaddresses.networking.k8s.io").collection,

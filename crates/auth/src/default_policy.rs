@@ -7,29 +7,36 @@ const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
 /// One paragraph of the table.
 #[derive(Clone, Copy)]
-struct Entry {
-    namespace: Option<&'static str>,
-    name: &'static str,
-    body: &'static str,
+struct Entry<'a> {
+    namespace: Option<&'a str>,
+    name: &'a str,
+    body: &'a str,
 }
 
-/// The default ClusterRoles, Roles and their bindings.
+/// The default ClusterRoles, Roles and their bindings. `is_enabled` answers for a feature gate.
 ///
 /// Aggregated roles come with the rules of their default parts, so that they work before any controller has run.
-pub fn default_policy() -> Vec<Value> {
-    let entries: Vec<_> = TABLE.split("\n\n").filter(|text| !text.starts_with('#')).map(Entry::parse).collect();
+pub fn default_policy(is_enabled: &dyn Fn(&str) -> bool) -> Vec<Value> {
+    let in_force = |line: &'static str| match line.split_once(" @") {
+        Some((line, gate)) => is_enabled(gate).then_some(line),
+        None => Some(line),
+    };
+    let roles =
+        TABLE.split("\n\n").filter(|text| !text.starts_with('#') && text.lines().next().and_then(in_force).is_some());
+    let roles: Vec<_> = roles.map(|text| text.lines().filter_map(in_force).collect::<Vec<_>>().join("\n")).collect();
+    let entries: Vec<_> = roles.iter().map(|text| Entry::parse(text)).collect();
     entries.iter().flat_map(|entry| [Some(entry.role(&entries)), entry.binding()]).flatten().collect()
 }
 
-impl Entry {
-    fn parse(paragraph: &'static str) -> Self {
+impl<'a> Entry<'a> {
+    fn parse(paragraph: &'a str) -> Self {
         let (title, body) = paragraph.split_once('\n').unwrap_or((paragraph, ""));
         let (namespace, name) = title.split_once('/').map_or((None, title), |(home, name)| (Some(home), name));
         Self { namespace, name, body }
     }
 
     /// The rest of each line that starts with `keyword`.
-    fn lines(self, keyword: &'static str) -> impl Iterator<Item = &'static str> {
+    fn lines(self, keyword: &'a str) -> impl Iterator<Item = &'a str> {
         let lines = self.body.lines().map(str::trim).map(|line| line.split_once(' ').unwrap_or((line, "")));
         lines.filter(move |(first, _)| *first == keyword).map(|(_, rest)| rest)
     }
@@ -38,7 +45,7 @@ impl Entry {
         self.lines("aggregate").next().is_some()
     }
 
-    fn role_kind(self) -> &'static str {
+    fn role_kind(self) -> &'a str {
         if self.namespace.is_some() { "Role" } else { "ClusterRole" }
     }
 
@@ -110,7 +117,7 @@ mod tests {
 
     fn defaults() -> Rbac {
         let mut rbac = Rbac::default();
-        for object in default_policy() {
+        for object in default_policy(&|_| false) {
             let [namespace, name] = ["namespace", "name"].map(|key| object["metadata"][key].as_str().unwrap_or(""));
             let record = if object["roleRef"].is_null() { Rbac::set_role } else { Rbac::set_binding };
             record(&mut rbac, namespace, name, Some(object.to_string().as_bytes()));
@@ -124,6 +131,12 @@ mod tests {
             let keyword = line.split(' ').next().unwrap();
             assert!(["allow", "part-of", "aggregate", "bind", "binding-name", "#"].contains(&keyword), "{line}");
         }
+    }
+
+    #[test]
+    fn gated_rules_come_with_their_gate() {
+        let mentions = |on: &str| Value::from(default_policy(&|gate| gate == on)).to_string().contains("podgroup");
+        assert_eq!(["GangScheduling", "GenericWorkload"].map(mentions), [false, true]);
     }
 
     #[test]

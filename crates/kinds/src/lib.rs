@@ -35,6 +35,11 @@ pub fn resources() -> &'static [Resource] {
     &ALL
 }
 
+/// Those of [`resources`] that are served with these gates.
+pub fn served(gates: &keelson_primitives::FeatureGates) -> Vec<Resource> {
+    resources().iter().filter(|resource| resource.gate.is_none_or(|gate| gates.enabled(gate))).copied().collect()
+}
+
 /// The resource with this plural name.
 pub fn find(group: &str, version: &str, plural: &str) -> Option<&'static Resource> {
     resources().iter().find(|r| r.plural == plural && r.group == group && r.version == version)

@@ -18,6 +18,8 @@ pub struct Resource {
     pub kind: &'static str,
     /// The name in URLs.
     pub plural: &'static str,
+    /// The feature gate without which it is not served.
+    pub gate: Option<&'static str>,
     /// Whether objects live in a namespace.
     pub namespaced: bool,
     /// Abbreviations that kubectl accepts.
@@ -73,6 +75,7 @@ impl Resource {
             version,
             kind,
             plural,
+            gate: None,
             namespaced: true,
             short_names: &[],
             categories: &[],

@@ -50,7 +50,9 @@ pub struct Toleration {
 impl Toleration {
     /// Whether this covers `taint`. An empty key or effect stands for any.
     pub fn tolerates(&self, taint: &Taint) -> bool {
-        let numbers = || taint.value.parse::<i64>().ok().zip(self.value.parse::<i64>().ok());
+        // A plus sign or a leading zero makes a value text, which no comparison matches.
+        let number = |text: &str| text.parse::<i64>().ok().filter(|number| number.to_string() == text);
+        let numbers = || number(&taint.value).zip(number(&self.value));
         self.effect.is_none_or(|effect| effect == taint.effect)
             && (self.key.is_empty() || self.key == taint.key)
             && match self.operator {
@@ -79,6 +81,8 @@ mod tests {
             ("another effect",       json!({"key": "tier", "value": "5", "effect": "NoExecute"}), false),
             ("no key matches all",   json!({"operator": "Exists"}), true),
             ("taint above a bound",  json!({"key": "tier", "operator": "Gt", "value": "4"}), true),
+            ("taint below a bound",  json!({"key": "tier", "operator": "Lt", "value": "10"}), true),
+            ("no leading zeros",     json!({"key": "tier", "operator": "Gt", "value": "04"}), false),
             ("bounds are exclusive", json!({"key": "tier", "operator": "Lt", "value": "5"}), false),
         ];
         for (rule, toleration, expected) in cases {

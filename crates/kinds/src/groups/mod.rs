@@ -16,6 +16,7 @@ mod events;
 pub mod flowcontrol;
 mod networking;
 mod node;
+mod pod_groups;
 pub mod policy;
 mod rbac;
 mod resource;
@@ -43,6 +44,7 @@ pub const ALL: &[&[Resource]] = &[
     admissionregistration::RESOURCES,
     apiextensions::RESOURCES,
     scheduling::RESOURCES,
+    pod_groups::RESOURCES,
     coordination::RESOURCES,
     node::RESOURCES,
     discovery::RESOURCES,
