@@ -11,6 +11,9 @@ use crate::writes::send_all;
 
 /// A workload that finds its dependents by their labels.
 pub trait Owner: View {
+    /// A finalizer that its dependents get when they are adopted.
+    const FINALIZER: Option<&'static str> = None;
+
     /// `spec.selector`.
     fn selector(&self) -> &Selector;
 }
@@ -58,7 +61,7 @@ impl<T: View> Dependents<T> {
         &self,
         client: &Client,
         owner: &O,
-        adoptable: fn(&T) -> bool,
+        adoptable: impl Fn(&T) -> bool,
         pass: &mut Pass,
     ) -> Result<Option<Vec<Arc<T>>>> {
         let meta = owner.meta();
@@ -81,7 +84,10 @@ impl<T: View> Dependents<T> {
                     json!(OwnerReference::controller(&O::RESOURCE, meta))
                 }
             };
-            let patch = json!({"metadata": {"uid": dependent.meta().uid, "ownerReferences": [reference]}});
+            let mut patch = json!({"metadata": {"uid": dependent.meta().uid, "ownerReferences": [reference]}});
+            if let Some(finalizer) = O::FINALIZER.filter(|_| dependent.meta().controller().is_none()) {
+                patch["metadata"]["finalizers"] = json!([finalizer]);
+            }
             patches.push(api.patch(&dependent.meta().name, Patch::Strategic, &patch));
         }
         if patches.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use keelson_client::{Resource, Result};
+use keelson_client::{Client, Reply, Resource, Result};
 use keelson_primitives::JsonExt;
 use keelson_reconcile::{Meta, View};
 use serde::de::Error as _;
@@ -21,6 +21,13 @@ impl<T: View> Sourced<T> {
     /// A tree to edit and send as a replacement. Its resourceVersion makes that fail if the object has changed.
     pub fn for_update(&self) -> Result<Value> {
         for_update(&self.json, &T::RESOURCE)
+    }
+
+    /// Replaces the object's status, unless the object has changed.
+    pub async fn replace_status(&self, client: &Client, status: Value) -> Result<Reply> {
+        let (mut object, meta) = (self.for_update()?, self.view.meta());
+        object.set_at("status", status);
+        client.api(&T::RESOURCE, &meta.namespace).subresource("status").replace(&meta.name, &object).await
     }
 }
 

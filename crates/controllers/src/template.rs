@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 pub const HASH_LABEL: &str = "pod-template-hash";
 
 /// A pod template.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Template {
     /// The labels that pods get.
     pub labels: Labels,

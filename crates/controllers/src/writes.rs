@@ -16,10 +16,18 @@ pub async fn send_all<F: Future<Output = Result<Reply>>>(requests: Vec<F>) -> Ve
 ///
 /// What refuses one, such as a quota, usually refuses all.
 pub async fn slow_start<T, F: Future<Output = Result<T>>>(count: usize, request: impl Fn() -> F) -> Vec<Result<T>> {
+    slow_start_each(count, move |_| request()).await
+}
+
+/// As [`slow_start`], for requests that differ by their position.
+pub async fn slow_start_each<T, F>(count: usize, request: impl Fn(usize) -> F) -> Vec<Result<T>>
+where
+    F: Future<Output = Result<T>>,
+{
     let mut outcomes = Vec::with_capacity(count);
     while outcomes.len() < count && outcomes.iter().all(Result::is_ok) {
         let batch = (outcomes.len() + 1).min(count - outcomes.len()).min(IN_FLIGHT);
-        outcomes.extend(join_all((0..batch).map(|_| request())).await);
+        outcomes.extend(join_all((outcomes.len()..outcomes.len() + batch).map(&request)).await);
     }
     outcomes
 }

@@ -50,6 +50,11 @@ struct Term {
 }
 
 impl Term {
+    fn named_nodes(&self) -> Option<&[CompactString]> {
+        let rule = self.match_fields.iter().find(|rule| rule.key == "metadata.name" && rule.operator == Operator::In);
+        rule.map(|rule| rule.values.as_slice())
+    }
+
     /// Unlike an empty label selector, an empty term matches nothing.
     fn matches(&self, name: &str, labels: &Labels) -> bool {
         !(self.match_expressions.is_empty() && self.match_fields.is_empty())
@@ -93,6 +98,22 @@ impl NodeAffinity {
     /// Whether the node meets what is required.
     pub fn allows(&self, name: &str, labels: &Labels) -> bool {
         self.required.as_ref().is_none_or(|selector| selector.matches(name, labels))
+    }
+
+    /// The node that a required term names as its only one, which is how a DaemonSet places a pod.
+    pub fn pinned_node(&self) -> Option<&str> {
+        let mut rules = self.required.as_ref()?.node_selector_terms.iter().flat_map(|term| &term.match_fields);
+        match rules.find(|rule| rule.key == "metadata.name" && rule.operator == Operator::In)?.values.as_slice() {
+            [node] => Some(node),
+            _ => None,
+        }
+    }
+
+    /// The nodes that it names, if no others can meet what is required.
+    pub fn named_nodes(&self) -> Option<impl Iterator<Item = &str>> {
+        let terms = &self.required.as_ref()?.node_selector_terms;
+        let names = terms.iter().filter_map(Term::named_nodes).flatten().map(CompactString::as_str);
+        (!terms.is_empty() && terms.iter().all(|term| term.named_nodes().is_some())).then_some(names)
     }
 
     /// The total weight of the preferences that the node meets.
