@@ -71,6 +71,7 @@ pub struct Shared {
     pub requests: Requests,
     /// The components of the control plane that run in this process.
     pub local_components: parking_lot::Mutex<Vec<&'static str>>,
+    pub other_metrics: parking_lot::Mutex<Vec<fn(&mut keelson_metrics::Page)>>,
     /// Ends watches and streams.
     pub stopping: CancellationToken,
 }
@@ -97,6 +98,7 @@ impl ApiServer {
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
             requests: Requests::default(),
             local_components: parking_lot::Mutex::default(),
+            other_metrics: parking_lot::Mutex::default(),
             stopping: CancellationToken::new(),
             registry,
             store,

@@ -25,6 +25,8 @@ pub trait Controller: Send + Sync + 'static {
     type Key: Clone + Eq + Hash + Display + Send + Sync + 'static;
     /// Names the controller in logs.
     const NAME: &'static str;
+    /// Names its queue in metrics, where upstream's name does not follow from [`NAME`](Self::NAME).
+    const QUEUE: &'static str = Self::NAME;
     /// How many keys are worked on at once. A worker mostly waits for the disk, which commits many writes as one.
     const WORKERS: usize = 32;
 
@@ -87,6 +89,7 @@ impl Pass {
 
 /// Works through `queue` until `stop`.
 pub async fn drive<C: Controller>(controller: C, queue: WorkQueue<C::Key>, stop: CancellationToken) {
+    queue.measure_as(C::QUEUE);
     let controller = Arc::new(controller);
     let workers = Arc::new(Semaphore::new(C::WORKERS));
     let dispatch = async {

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::Backoff;
+use crate::metrics::{self, Counts, Measured, Reading};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(5), longest: Duration::from_secs(300) };
 /// Keeps deadlines that come from objects within what an `Instant` can hold.
@@ -29,6 +30,7 @@ struct State<K> {
     ready: VecDeque<K>,
     deadlines: BTreeMap<Deadline, K>,
     deadlines_set: u64,
+    counts: Counts,
 }
 
 /// The number tells equal instants apart.
@@ -39,6 +41,16 @@ struct Entry {
     phase: Phase,
     deadline: Option<Deadline>,
     failures: u32,
+    /// When it became ready, or was taken.
+    since: Option<Instant>,
+}
+
+impl Entry {
+    /// The seconds since the last call.
+    fn lap(&mut self) -> f64 {
+        let now = Instant::now();
+        self.since.replace(now).map_or(0.0, |since| (now - since).as_secs_f64())
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -59,9 +71,34 @@ impl<K> Clone for WorkQueue<K> {
 
 impl<K> Default for WorkQueue<K> {
     fn default() -> Self {
-        let state =
-            State { entries: HashMap::default(), ready: VecDeque::new(), deadlines: BTreeMap::new(), deadlines_set: 0 };
+        let state = State {
+            entries: HashMap::default(),
+            ready: VecDeque::new(),
+            deadlines: BTreeMap::new(),
+            deadlines_set: 0,
+            counts: Counts::default(),
+        };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new() }))
+    }
+}
+
+impl<K: Send + 'static> WorkQueue<K> {
+    /// Reports the queue in the process's metrics. [`drive`](crate::drive) does so for a controller's.
+    pub fn measure_as(&self, name: &str) {
+        metrics::register(name, &(self.0.clone() as Arc<dyn Measured>));
+    }
+}
+
+impl<K: Send> Measured for Shared<K> {
+    fn add_to(&self, reading: &mut Reading) {
+        let state = self.state.lock();
+        reading.counts.adds += state.counts.adds;
+        reading.counts.retries += state.counts.retries;
+        reading.counts.waits.absorb(&state.counts.waits);
+        reading.counts.work.absorb(&state.counts.work);
+        reading.depth += state.ready.len();
+        let held = state.entries.values().filter(|entry| matches!(entry.phase, Phase::Taken | Phase::Outdated));
+        reading.held_seconds.extend(held.filter_map(|entry| Some(entry.since?.elapsed().as_secs_f64())));
     }
 }
 
@@ -104,6 +141,7 @@ impl<K: Clone + Eq + Hash> WorkQueue<K> {
         let mut state = self.0.state.lock();
         let failures = state.entries.get(&key).map_or(0, |entry| entry.failures).saturating_add(1);
         state.add_after(key.clone(), BACKOFF.delay(failures));
+        state.counts.retries += 1;
         state.release(key, failures);
         self.0.changed.notify_waiters();
         failures
@@ -117,6 +155,8 @@ impl<K: Clone + Eq + Hash> State<K> {
         match entry.phase {
             Phase::Idle => {
                 entry.phase = Phase::Ready;
+                entry.lap();
+                self.counts.adds += 1;
                 self.ready.push_back(key);
                 return true;
             }
@@ -146,7 +186,9 @@ impl<K: Clone + Eq + Hash> State<K> {
             self.add(key);
         }
         let key = self.ready.pop_front().ok_or_else(|| self.deadlines.keys().next().map(|first| first.0))?;
-        self.entries.entry(key.clone()).or_default().phase = Phase::Taken;
+        let entry = self.entries.entry(key.clone()).or_default();
+        entry.phase = Phase::Taken;
+        self.counts.waits.observe(entry.lap());
         Ok(key)
     }
 
@@ -154,6 +196,7 @@ impl<K: Clone + Eq + Hash> State<K> {
     fn release(&mut self, key: K, failures: u32) -> bool {
         let Some(entry) = self.entries.get_mut(&key) else { return false };
         entry.failures = failures;
+        self.counts.work.observe(entry.lap());
         if std::mem::take(&mut entry.phase) == Phase::Outdated {
             return self.add(key);
         }

@@ -6,18 +6,24 @@
 mod labels;
 mod process;
 mod requests;
-mod text;
 
 use std::collections::BTreeMap;
 
+use keelson_metrics::Page;
 use keelson_primitives::{JsonExt, Stage};
 
 use crate::server::Shared;
-use crate::{health, paths};
+use crate::{ApiServer, health, paths};
 pub use requests::{Measurement, Requests, WatchEvents};
-use text::Page;
 
 pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+impl ApiServer {
+    /// Has `write` add the metrics of another part of this process to each answer of `/metrics`.
+    pub fn add_metrics(&self, write: fn(&mut Page)) {
+        self.0.other_metrics.lock().push(write);
+    }
+}
 
 /// The answer to `/metrics`.
 pub fn all(server: &Shared) -> String {
@@ -26,6 +32,7 @@ pub fn all(server: &Shared) -> String {
     write_storage(server, &mut page);
     write_build(server, &mut page);
     process::write(&mut page);
+    server.other_metrics.lock().iter().for_each(|write| write(&mut page));
     page.into()
 }
 

@@ -2,10 +2,9 @@
 
 use std::fs;
 
+use keelson_metrics::Page;
 use rustix::param::{clock_ticks_per_second, page_size};
 use rustix::process::{Resource, getrlimit};
-
-use super::text::Page;
 
 /// A figure that `/proc` does not give is left out.
 pub fn write(page: &mut Page) {

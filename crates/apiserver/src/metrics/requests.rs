@@ -9,10 +9,10 @@ use std::time::Instant;
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use keelson_kinds::Resource;
+use keelson_metrics::{Histogram, Page};
 use parking_lot::Mutex;
 
 use super::labels::Labels;
-use super::text::{Histogram, Page};
 use crate::registry::Registry;
 use crate::wire::body::{RequestBody, Response};
 

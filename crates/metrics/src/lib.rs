@@ -12,10 +12,12 @@ pub struct Histogram {
 }
 
 impl Histogram {
+    /// A histogram with these upper bounds, in ascending order.
     pub fn new(bounds: &'static [f64]) -> Self {
         Self { bounds, counts: vec![0; bounds.len() + 1], sum: 0.0 }
     }
 
+    /// Counts one value.
     pub fn observe(&mut self, value: f64) {
         self.counts[self.bounds.partition_point(|bound| *bound < value)] += 1;
         self.sum += value;
@@ -27,6 +29,7 @@ impl Histogram {
         self.sum += other.sum;
     }
 
+    /// How many values it has counted.
     pub fn count(&self) -> u64 {
         self.counts.iter().sum()
     }
@@ -40,11 +43,13 @@ pub struct Page {
 }
 
 impl Page {
+    /// Begins a family. `kind` is `counter`, `gauge` or `histogram`.
     pub fn family(&mut self, name: &'static str, kind: &str, help: &str) {
         self.family = name;
         self.text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
     }
 
+    /// Writes one series of a counter or a gauge.
     pub fn sample(&mut self, labels: &[(&str, &str)], value: impl Display) {
         self.line("", labels, &value);
     }
@@ -84,6 +89,7 @@ fn spell(bound: f64) -> String {
     match format!("{bound:e}").split_once('e') {
         None => "+Inf".to_owned(),
         Some((digits, exponent)) if bound >= 1e6 => format!("{digits}e+{exponent:0>2}"),
+        Some((digits, exponent)) if 0.0 < bound && bound < 1e-4 => format!("{digits}e-{:0>2}", &exponent[1..]),
         Some(_) => bound.to_string(),
     }
 }
