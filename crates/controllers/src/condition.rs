@@ -34,6 +34,9 @@ pub struct Condition {
     /// Only Deployments have this field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_update_time: Option<Timestamp>,
+    /// Only Jobs have this field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_probe_time: Option<Timestamp>,
     pub last_transition_time: Option<Timestamp>,
 }
 
@@ -46,6 +49,7 @@ impl Condition {
             reason: reason.to_owned(),
             message: message.into(),
             last_update_time: None,
+            last_probe_time: None,
             // The server keeps whole seconds, and a stored condition must equal the one that was sent.
             last_transition_time: Timestamp::from_second(now.as_second()).ok(),
         }

@@ -118,6 +118,31 @@ impl Schedule {
             }
         }
     }
+
+    /// The last run that is later than `after` but not than `now`. The cost does not grow with the runs between.
+    pub fn latest(&self, after: Timestamp, now: Timestamp) -> Option<Timestamp> {
+        let due_after = |time| self.next_after(time).filter(|run| *run <= now);
+        let mut latest = due_after(after)?;
+        if let Recurrence::Every(interval) = self.0 {
+            let overshoot = (now.as_second() - latest.as_second()) % interval.as_secs();
+            return Timestamp::from_second(now.as_second() - overshoot).ok();
+        }
+        // Bisects between the latest run found and a time that no due run follows.
+        let mut bound = now;
+        while let Some(next) = due_after(latest) {
+            let middle = next + bound.duration_since(next) / 2;
+            (latest, bound) = due_after(middle).map_or((next, middle), |run| (run, bound));
+        }
+        Some(latest)
+    }
+
+    /// Writes a time as RFC 3339, with the offset that `zone` has then.
+    pub fn local_time(time: Timestamp, zone: Option<&str>) -> String {
+        match zone.and_then(|name| load_zone(name).ok()).map(|zone| zone.to_offset(time)) {
+            Some(offset) if !offset.is_zero() => time.display_with_offset(offset).to_string(),
+            _ => time.to_string(),
+        }
+    }
 }
 
 impl Calendar {
@@ -228,6 +253,23 @@ fn duration_seconds(text: &str) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_latest_run_is_found_however_many_were_missed() {
+        let at = |minute: &str| format!("{minute}:00Z").parse::<Timestamp>().unwrap();
+        #[rustfmt::skip]
+        let cases = [
+            ("none is due",     "0 0 * * *",      "2026-01-05T00:00", None),
+            ("one is due now",  "7 12 * * *",     "2026-01-05T00:00", Some("2026-01-05T12:07")),
+            ("years of them",   "*/5 * * * *",    "1999-01-01T00:00", Some("2026-01-05T12:05")),
+            ("uneven gaps",     "0 6-16/4 * * 5", "2025-01-01T00:00", Some("2026-01-02T14:00")),
+            ("an interval",     "@every 25m",     "2026-01-05T11:00", Some("2026-01-05T11:50")),
+        ];
+        for (case, text, after, expected) in cases {
+            let latest = Schedule::parse(text, None).unwrap().latest(at(after), at("2026-01-05T12:07"));
+            assert_eq!(latest, expected.map(at), "{case}");
+        }
+    }
 
     #[test]
     fn the_next_run_follows_the_fields() {
