@@ -1,17 +1,34 @@
 //! The built-in controllers. Each is a pure planner, from cached state to writes, and a thin driver that sends them.
 
+mod availability;
+mod binder;
 mod condition;
+mod cron_job;
+mod daemon_set;
 mod deployment;
+mod disruption;
 mod endpoint_slice;
+mod endpoints;
+mod ephemeral_volumes;
 mod furnishing;
 mod garbage;
+mod history;
+mod job;
 mod namespace;
-mod node_taints;
+mod node_lifecycle;
 mod ownership;
+mod pod_garbage;
+mod pod_ranges;
+mod pod_status;
+mod pod_writer;
 mod protection;
+mod quota;
 mod replica_set;
+mod role_aggregation;
 mod service_cidr;
 mod source;
+mod stateful_set;
+mod taint_eviction;
 mod template;
 #[cfg(test)]
 mod testing;
@@ -28,18 +45,35 @@ use tokio_util::sync::CancellationToken;
 type Start = fn(&Context) -> BoxFuture<'static, ()>;
 
 /// The first pod waits for the first three. The garbage collector comes last, to reuse the others' caches.
-const CONTROLLERS: [(&str, Start); 12] = [
+const CONTROLLERS: [(&str, Start); 29] = [
     ("serviceaccount", furnishing::start_service_accounts),
     ("root-ca-cert-publisher", furnishing::start_root_ca),
-    ("nodelifecycle", node_taints::start),
+    ("nodelifecycle", node_lifecycle::start),
     ("deployment", deployment::start),
     ("replicaset", replica_set::start),
+    ("job", job::start),
+    ("cronjob", cron_job::start),
+    ("ttl-after-finished", job::ttl::start),
+    ("statefulset", stateful_set::start),
+    ("daemonset", daemon_set::start),
     ("endpointslice", endpoint_slice::start),
+    ("endpoint", endpoints::start),
+    ("endpointslicemirroring", endpoints::mirroring::start),
+    ("nodeipam", pod_ranges::start),
+    ("taint-eviction-controller", taint_eviction::start),
     ("namespace", namespace::start),
+    ("persistentvolume-binder", binder::start),
+    ("ephemeral-volume", ephemeral_volumes::start),
     ("pvc-protection", protection::start::<protection::ClaimGuard>),
     ("pv-protection", protection::start::<protection::VolumeGuard>),
     ("volumeattributesclass-protection", protection::start::<protection::AttributesClassGuard>),
+    ("podgroup-protection-controller", protection::start_for_pod_groups),
     ("service-cidr-controller", service_cidr::start),
+    ("replicationcontroller", replica_set::start_for_replication_controllers),
+    ("resourcequota", quota::start),
+    ("podgc", pod_garbage::start),
+    ("clusterrole-aggregation", role_aggregation::start),
+    ("disruption", disruption::start),
     ("garbagecollector", garbage::start),
 ];
 
@@ -61,6 +95,10 @@ pub struct Config {
     pub root_ca: String,
     /// The [`NAMES`] of controllers that are not to run.
     pub disabled: Vec<String>,
+    /// Where nodes get their pod ranges from. With `None` they get none.
+    pub pod_range: Option<ipnet::Ipv4Net>,
+    /// The node of this process, which registers with the first part of `pod_range`.
+    pub own_node: Option<String>,
     /// The cluster's feature gates.
     pub feature_gates: FeatureGates,
 }

@@ -63,13 +63,22 @@ pub async fn register(context: &Context) -> Cache<NodeRecord> {
     });
     let annotations = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
     let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
-    let node =
-        json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status(context, &Value::Null)});
+    // The network has already been programmed with this range.
+    let range = context.network.pod_range().to_string();
+    let (spec, status) = (json!({"podCIDR": range, "podCIDRs": [range]}), status(context, &Value::Null));
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status});
     let (nodes, node, metadata) = (&nodes, &node, &metadata);
     persist("register the node", || async move {
         match nodes.create(node).await {
             Err(error) if error.is_already_exists() => {
-                nodes.patch(name, Patch::Merge, &json!({"metadata": metadata})).await
+                match nodes.patch(name, Patch::Merge, &json!({"metadata": metadata, "spec": node["spec"]})).await {
+                    // A Node's range cannot change, but the flag can while there are no pods.
+                    Err(error) if error.code() == Some(422) => {
+                        tracing::warn!("the Node {name} names another pod range; delete it and restart to renew it");
+                        nodes.patch(name, Patch::Merge, &json!({"metadata": metadata})).await
+                    }
+                    result => result,
+                }
             }
             result => result,
         }

@@ -55,7 +55,8 @@ pub fn wanted<'a>(service: &ServiceView, pods: &[(&'a PodView, Option<&NodeView>
     wanted
 }
 
-fn resolve(port: &ServicePort, pod: &PodView) -> Option<EndpointPort> {
+/// A Service's port as one pod serves it; `None` if the pod has no port of that name.
+pub fn resolve(port: &ServicePort, pod: &PodView) -> Option<EndpointPort> {
     let number = match &port.target_port {
         None => port.port.into(),
         Some(IntOrString::Int(number)) => *number,
@@ -72,7 +73,8 @@ fn resolve(port: &ServicePort, pod: &PodView) -> Option<EndpointPort> {
     })
 }
 
-fn endpoint(service: &ServiceView, pod: &PodView, address: IpAddr, zone: Option<&str>) -> Endpoint {
+/// One pod as an endpoint of a Service.
+pub fn endpoint(service: &ServiceView, pod: &PodView, address: IpAddr, zone: Option<&str>) -> Endpoint {
     let (serving, terminating) = (pod.is_ready(), pod.meta.is_terminating());
     let ready = service.spec.publish_not_ready_addresses || (serving && !terminating);
     let node = Some(pod.node_name.as_str()).filter(|node| !node.is_empty());

@@ -2,43 +2,43 @@
 
 mod endpoints;
 mod plan;
+mod selection;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, join_all};
 use jiff::Timestamp;
 use keelson_client::{Api, Client, DeleteOptions, Reply, Resource, Result};
 use keelson_primitives::{JsonExt, time};
-use keelson_reconcile::views::{EndpointSliceView, NodeView, PodView, ServiceType, ServiceView};
+use keelson_reconcile::views::{EndpointSliceView, NodeView, ServiceView};
 use keelson_reconcile::{
     Cache, Controller, Index, Key, MetaCache, ObjectRef, OwnerReference, Pass, Recorder, WorkQueue, drive,
 };
 use serde_json::{Value, json};
 
+pub use self::endpoints::{endpoint, is_addressable, resolve};
 use self::plan::Slice;
+pub use self::plan::{HEADLESS_LABEL, MANAGED_BY_LABEL};
+pub use self::selection::Selection;
 use crate::Context;
 use crate::writes::{unless_gone, unless_namespace_gone};
 
 /// When the change that a write reflects happened. Proxies measure their delay from it.
-const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+pub const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let (client, recorder) = context.identity("endpointslice-controller", "endpoint-slice-controller");
-    let (pods, slices) = (context.caches.get::<PodView>(), context.caches.get::<EndpointSliceView>());
+    let (queue, slices) = (WorkQueue::default(), context.caches.get::<EndpointSliceView>());
     let controller = EndpointSlices {
         client,
         recorder,
-        services: context.caches.get(),
+        selection: Selection::start(&context.caches, &queue),
         nodes: context.caches.get(),
-        pods_by_label: pods.by_label(),
-        pods,
         slices_by_service: slices.by_service(),
         slices,
     };
-    let queue = WorkQueue::default();
     controller.wake(&queue);
     Box::pin(drive(controller, queue, context.stop.clone()))
 }
@@ -46,10 +46,8 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
 struct EndpointSlices {
     client: Client,
     recorder: Recorder,
-    services: Cache<ServiceView>,
+    selection: Selection,
     nodes: Cache<NodeView>,
-    pods: Cache<PodView>,
-    pods_by_label: Index<PodView>,
     slices: Cache<EndpointSliceView>,
     slices_by_service: Index<EndpointSliceView>,
 }
@@ -57,15 +55,16 @@ struct EndpointSlices {
 impl Controller for EndpointSlices {
     type Key = Key;
     const NAME: &'static str = "the EndpointSlice controller";
+    const QUEUE: &'static str = "endpoint_slice";
 
     fn caches(&self) -> Vec<&MetaCache> {
-        vec![&self.services, &self.nodes, &self.pods, &self.slices]
+        vec![&self.selection.services, &self.nodes, &self.selection.pods, &self.slices]
     }
 
     async fn reconcile(&self, key: &Key, pass: &mut Pass) -> Result<()> {
         // The garbage collector removes the slices of a deleted Service.
-        let Some(service) = self.services.get(&key.namespace, &key.name) else { return Ok(()) };
-        let Some(pods) = self.selected_pods(&service) else { return Ok(()) };
+        let Some(service) = self.selection.services.get(&key.namespace, &key.name) else { return Ok(()) };
+        let Some(pods) = self.selection.pods_of(&service) else { return Ok(()) };
         let nodes: Vec<_> = pods.iter().map(|pod| self.nodes.get("", &pod.node_name)).collect();
         let placed: Vec<_> = pods.iter().zip(&nodes).map(|(pod, node)| (&**pod, node.as_deref())).collect();
         let slices = self.slices_by_service.get(&[&key.namespace, &key.name]);
@@ -99,28 +98,16 @@ impl Controller for EndpointSlices {
 }
 
 impl EndpointSlices {
-    /// `None` if the Service's endpoints are not this controller's to manage.
-    fn selected_pods(&self, service: &ServiceView) -> Option<Vec<Arc<PodView>>> {
-        let selector = service.spec.selector.as_ref().filter(|_| service.spec.r#type != ServiceType::ExternalName)?;
-        let keys = selector.iter().map(|(label, value)| [service.meta.namespace.as_str(), label, value]);
-        let mut pods = self.pods_by_label.get(&keys.min_by_key(|key| self.pods_by_label.estimate(key))?);
-        pods.retain(|pod| selector.is_subset_of(&pod.meta.labels));
-        Some(pods)
-    }
-
     /// The earliest time at which a pod became ready that the slice does not yet show as serving.
     fn became_ready(&self, slice: &Slice<'_>) -> Option<Timestamp> {
         let shown = slice.existing.iter().flat_map(|old| &old.endpoints).filter(|old| old.conditions.serving);
         let shown: HashSet<_> = shown.filter_map(|old| Some(&old.target_ref.as_ref()?.uid)).collect();
         let targets =
             slice.endpoints.iter().filter_map(|new| new.target_ref.as_ref()).filter(|pod| !shown.contains(&pod.uid));
-        targets.filter_map(|pod| self.pods.get(&pod.namespace, &pod.name)?.ready_since).min()
+        targets.filter_map(|pod| self.selection.pods.get(&pod.namespace, &pod.name)?.ready_since).min()
     }
 
     fn wake(&self, queue: &WorkQueue<Key>) {
-        let on_service = queue.clone();
-        self.services.subscribe(move |_, new| new.iter().for_each(|service| on_service.add(service.meta.key())));
-
         let on_slice = queue.clone();
         self.slices.subscribe(move |old, new| {
             for slice in old.into_iter().chain(new).filter(|slice| plan::is_managed(slice)) {
@@ -128,46 +115,14 @@ impl EndpointSlices {
             }
         });
 
-        // A pod that a Service selects has every one of its labels, so any one of them finds the Service.
-        let by_selector = self.services.index("first label of the selector", |service, emit| {
-            if let Some((label, value)) = service.spec.selector.as_ref().and_then(|selector| selector.iter().next()) {
-                emit(&[&service.meta.namespace, label, value]);
-            }
-        });
-        let queue = queue.clone();
-        let wake_services_of = move |pod: &Arc<PodView>| {
-            let labels = pod.meta.labels.iter().filter(|_| endpoints::is_addressable(pod));
-            for service in labels.flat_map(|(label, value)| by_selector.get(&[&pod.meta.namespace, label, value])) {
-                if service.spec.selector.as_ref().is_some_and(|selector| selector.is_subset_of(&pod.meta.labels)) {
-                    queue.add(service.meta.key());
-                }
-            }
-        };
-
-        let on_pod = wake_services_of.clone();
-        self.pods.subscribe(move |old, new| {
-            if old.zip(new).is_none_or(|(old, new)| published_state(old) != published_state(new)) {
-                old.into_iter().chain(new).for_each(&on_pod);
-            }
-        });
-
-        let by_node = self.pods.index("addressable on node", |pod, emit| {
-            if endpoints::is_addressable(pod) {
-                emit(&[&pod.node_name]);
-            }
-        });
+        let (selection, on_node, by_node) = (self.selection.clone(), queue.clone(), self.selection.pods.by_node());
         self.nodes.subscribe(move |old, new| {
             let moved = old.map(|node| endpoints::zone(node)) != new.map(|node| endpoints::zone(node));
             if let Some(node) = old.or(new).filter(|_| moved) {
-                by_node.get(&[&node.meta.name]).iter().for_each(&wake_services_of);
+                by_node.get(&[&node.meta.name]).iter().for_each(|pod| selection.wake_services_of(pod, &on_node));
             }
         });
     }
-}
-
-/// The parts of a pod that can change, and on which its endpoint depends.
-fn published_state(pod: &PodView) -> impl PartialEq {
-    (&pod.meta.labels, &pod.addresses, &pod.node_name, pod.is_ready(), pod.is_finished(), pod.meta.is_terminating())
 }
 
 async fn write(api: &Api, service: &ServiceView, slice: &Slice<'_>, trigger: Option<Timestamp>) -> Result<Reply> {

@@ -8,9 +8,9 @@ use keelson_reconcile::views::{Endpoint, EndpointSliceView, ServiceView};
 use super::endpoints::{Group, Wanted};
 
 const SLICE_SIZE: usize = 100;
-const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
+pub const MANAGED_BY_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 const MANAGER: &str = "endpointslice-controller.k8s.io";
-const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
 #[derive(Debug, Default)]
 pub struct Plan<'a> {

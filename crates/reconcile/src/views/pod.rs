@@ -1,6 +1,9 @@
 //! What the controllers and the scheduler read of a pod. A cluster may cache 150,000 of these.
 
+mod job_run;
+
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use compact_str::CompactString;
@@ -11,8 +14,11 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use self::job_run::ContainerState;
+pub use self::job_run::JobRun;
+use super::storage::{PodClaim, PodVolume, PodVolumes};
 use crate::sharing::Sharing;
-use crate::{Annotated, Meta, View};
+use crate::{Annotated, Cache, Index, Meta, View};
 
 static NEEDS: Sharing<Arc<PodNeeds>> = Sharing::new();
 static PORTS: Sharing<Arc<[NamedPort]>> = Sharing::new();
@@ -28,16 +34,28 @@ pub struct PodView {
     pub named_ports: Arc<[NamedPort]>,
     /// Present if the spec gives both a hostname and a subdomain.
     pub dns_name: Option<Box<DnsName>>,
+    /// Present if it has claims or network disks.
+    pub volumes: Option<Box<PodVolumes>>,
     pub phase: PodPhase,
     pub addresses: Box<[IpAddr]>,
     /// When the Ready condition became true; `None` while it is not.
     pub ready_since: Option<Timestamp>,
     /// The PodScheduled condition, while it is not true.
     pub unscheduled: Option<Box<Unscheduled>>,
+    /// The node on which room is being made for it.
+    pub nominated_node: Option<Box<CompactString>>,
+    /// `status.startTime`, in seconds since 1970.
+    pub started_seconds: Option<NonZeroU32>,
+    /// Since when the control plane has meant to disrupt it, by its DisruptionTarget condition.
+    pub targeted_since: Option<Box<Timestamp>>,
+    /// Whether its node evicted it for want of resources.
+    pub evicted: bool,
     /// The most restarts of any container, and of any init container.
     pub restarts: (u32, u32),
     /// Among a ReplicaSet's pods, the cheapest is deleted first.
     pub deletion_cost: i32,
+    /// Present if a Job controls it.
+    pub job_run: Option<Box<JobRun>>,
 }
 
 /// `status.phase`.
@@ -77,6 +95,16 @@ pub struct Unscheduled {
 }
 
 impl PodView {
+    /// The claims behind its persistent and generic ephemeral volumes.
+    pub fn claims(&self) -> &[PodClaim] {
+        self.volumes.as_ref().map_or(&[], |volumes| &volumes.claims)
+    }
+
+    /// The PodGroup that it belongs to.
+    pub fn group(&self) -> Option<crate::Key> {
+        (!self.needs.group.is_empty()).then(|| crate::Key::new(&self.meta.namespace, &self.needs.group))
+    }
+
     /// Whether the Ready condition is true.
     pub fn is_ready(&self) -> bool {
         self.ready_since.is_some()
@@ -90,6 +118,17 @@ impl PodView {
     /// Whether it counts as a replica: neither finished nor being deleted.
     pub fn is_active(&self) -> bool {
         !self.is_finished() && !self.meta.is_terminating()
+    }
+}
+
+impl Cache<PodView> {
+    /// An index by `[name of the node]`, of the pods that have one.
+    pub fn by_node(&self) -> Index<PodView> {
+        self.index("bound to node", |pod, emit| {
+            if !pod.node_name.is_empty() {
+                emit(&[&pod.node_name]);
+            }
+        })
     }
 }
 
@@ -114,6 +153,12 @@ struct Pod<'a> {
 struct Annotations {
     #[serde(default, rename = "controller.kubernetes.io/pod-deletion-cost")]
     deletion_cost: CompactString,
+    #[serde(default, rename = "batch.kubernetes.io/job-completion-index")]
+    completion_index: CompactString,
+    #[serde(default, rename = "batch.kubernetes.io/job-index-failure-count")]
+    index_failures: CompactString,
+    #[serde(default, rename = "batch.kubernetes.io/job-index-ignored-failure-count")]
+    ignored_index_failures: CompactString,
 }
 
 #[derive(Default, Deserialize)]
@@ -124,6 +169,7 @@ struct Spec {
     subdomain: CompactString,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
+    volumes: Vec<PodVolume>,
 }
 
 #[derive(Default, Deserialize)]
@@ -137,8 +183,11 @@ struct Container {
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: PodPhase,
+    reason: CompactString,
     #[serde(rename = "podIPs")]
     pod_ips: Vec<PodIp>,
+    nominated_node_name: CompactString,
+    start_time: Option<Timestamp>,
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
     init_container_statuses: Vec<ContainerStatus>,
@@ -164,6 +213,8 @@ struct Condition {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ContainerStatus {
+    name: CompactString,
+    state: ContainerState,
     restart_count: i32,
 }
 
@@ -172,7 +223,7 @@ impl<'de> Deserialize<'de> for PodView {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Pod { metadata, spec, status } = Pod::deserialize(deserializer)?;
         let needs: PodNeeds = serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
-        let Spec { node_name, hostname, subdomain, containers, init_containers } =
+        let Spec { volumes, node_name, hostname, subdomain, containers, init_containers } =
             serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
 
         let sidecars = init_containers.into_iter().filter(|container| container.restart_policy == "Always");
@@ -182,6 +233,8 @@ impl<'de> Deserialize<'de> for PodView {
         let why =
             |unmet: &Condition| Box::new(Unscheduled { reason: unmet.reason.clone(), message: unmet.message.clone() });
         Ok(Self {
+            volumes: PodVolumes::read(&metadata.meta.name, &volumes),
+            job_run: JobRun::read(&metadata, &status),
             meta: metadata.meta,
             node_name,
             needs: NEEDS.share(Arc::new(needs)),
@@ -194,6 +247,12 @@ impl<'de> Deserialize<'de> for PodView {
                 .filter(|ready| ready.status == "True")
                 .map(|ready| since(ready).unwrap_or_default()),
             unscheduled: condition("PodScheduled").filter(|scheduled| scheduled.status != "True").map(why),
+            nominated_node: Some(status.nominated_node_name).filter(|node| !node.is_empty()).map(Box::new),
+            started_seconds: status.start_time.and_then(|time| NonZeroU32::new(time.as_second().try_into().ok()?)),
+            targeted_since: condition("DisruptionTarget")
+                .filter(|target| target.status == "True" && target.reason != "TerminationByKubelet")
+                .map(|target| Box::new(since(target).unwrap_or_default())),
+            evicted: status.reason == "Evicted",
             restarts: (most_restarts(&status.container_statuses), most_restarts(&status.init_container_statuses)),
             deletion_cost: metadata.annotations.deletion_cost.parse().unwrap_or_default(),
         })
