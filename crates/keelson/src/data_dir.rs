@@ -13,7 +13,7 @@ const MARKER: &str = "keelson-format";
 const FORMAT: u32 = 1;
 
 /// All that Keelson puts at the top of the directory, beside the marker. Anything else belongs to the user.
-const ENTRIES: [&str; 12] = [
+const ENTRIES: [&str; 13] = [
     "admin.conf",
     "admin.conf.new",
     "images",
@@ -26,6 +26,7 @@ const ENTRIES: [&str; 12] = [
     "state.db",
     "state.db-shm",
     "state.db-wal",
+    "volumes",
 ];
 
 /// An absolute path, which need not exist yet.

@@ -4,6 +4,7 @@
 //! pods/format                                the version of this layout
 //! pods/UID/hosts, resolv.conf
 //! pods/UID/containers/NAME/RUN.log, RUN.end  the log and termination message of each run
+//! pods/UID/volumes/claims/NAME               a link to the persistent volume, made once that is ready
 //! pods/UID/volumes/empty/NAME
 //! pods/UID/volumes/projected/NAME            on one tmpfs, so that no Secret reaches the disk
 //! pods/UID/volumes/sub-paths/CONTAINER/N
@@ -82,6 +83,10 @@ impl PodDir {
 
     pub fn volumes(&self) -> PathBuf {
         self.0.join("volumes")
+    }
+
+    pub fn claims(&self) -> PathBuf {
+        self.volumes().join("claims")
     }
 
     pub fn empty_dir(&self, volume: &str) -> PathBuf {

@@ -2,33 +2,32 @@
 
 use keelson_client::{Client, ListOptions, Resource, Result};
 use keelson_primitives::JsonExt;
-use keelson_reconcile::views::PodView;
+use keelson_reconcile::views::{ClaimView, PodView, VolumePhase, VolumeView};
 use keelson_reconcile::{Cache, Key, Meta, MetaCache, View, WorkQueue};
-use keelson_rules::Constraint;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::Guard;
-use super::view::{AttributesClass, Claim, Storage, Volume};
+use super::view::AttributesClass;
 use crate::Context;
 
 pub struct ClaimGuard(Cache<PodView>);
 
 impl Guard for ClaimGuard {
-    type View = Claim;
+    type View = ClaimView;
     const FINALIZER: &'static str = "kubernetes.io/pvc-protection";
     const ACCOUNT: &'static str = "pvc-protection-controller";
 
     fn new(context: &Context, queue: &WorkQueue<Key>) -> Self {
-        let terminating = context.caches.get::<Claim>().index("terminating", |claim, emit| {
+        let terminating = context.caches.get::<ClaimView>().index("terminating", |claim, emit| {
             if claim.meta().is_terminating() {
                 emit(&[&claim.meta().namespace]);
             }
         });
         let (pods, queue) = (context.caches.get::<PodView>(), queue.clone());
         pods.subscribe(move |old, new| {
-            let Some(pod) = old.filter(|old| old.needs.constraints.contains(&Constraint::VolumeClaim)) else { return };
+            let Some(pod) = old.filter(|old| !old.claims().is_empty()) else { return };
             if new.is_none_or(|new| new.meta.deletion != pod.meta.deletion || new.meta.uid != pod.meta.uid) {
                 terminating.get(&[&pod.meta.namespace]).iter().for_each(|claim| queue.add(claim.meta().key()));
             }
@@ -41,7 +40,7 @@ impl Guard for ClaimGuard {
     }
 
     // A cache may not yet show a pod that has just been placed, so the server is asked.
-    async fn is_used(&self, claim: &Claim, client: &Client) -> Result<bool> {
+    async fn is_used(&self, claim: &ClaimView, client: &Client) -> Result<bool> {
         /// The pods are parsed one at a time, as a namespace may hold thousands.
         #[derive(Deserialize)]
         struct Pods {
@@ -77,7 +76,7 @@ fn holds(pod: &Value, claim: &Meta) -> bool {
 pub struct VolumeGuard;
 
 impl Guard for VolumeGuard {
-    type View = Volume;
+    type View = VolumeView;
     const FINALIZER: &'static str = "kubernetes.io/pv-protection";
     const ACCOUNT: &'static str = "pv-protection-controller";
 
@@ -85,14 +84,14 @@ impl Guard for VolumeGuard {
         Self
     }
 
-    async fn is_used(&self, volume: &Volume, _: &Client) -> Result<bool> {
-        Ok(volume.0.is_bound())
+    async fn is_used(&self, volume: &VolumeView, _: &Client) -> Result<bool> {
+        Ok(volume.phase == VolumePhase::Bound)
     }
 }
 
 pub struct AttributesClassGuard {
-    claims: Cache<Claim>,
-    volumes: Cache<Volume>,
+    claims: Cache<ClaimView>,
+    volumes: Cache<VolumeView>,
 }
 
 impl Guard for AttributesClassGuard {
@@ -103,10 +102,12 @@ impl Guard for AttributesClassGuard {
     fn new(context: &Context, queue: &WorkQueue<Key>) -> Self {
         let guard = Self { claims: context.caches.get(), volumes: context.caches.get() };
         let queue = queue.clone();
-        let changed = move |user: &Storage| user.attributes_classes().for_each(|name| queue.add(Key::new("", name)));
+        let changed = move |names: &[&str]| {
+            names.iter().filter(|name| !name.is_empty()).for_each(|name| queue.add(Key::new("", name)));
+        };
         let claim_changed = changed.clone();
-        guard.claims.subscribe(move |old, _| old.iter().for_each(|old| claim_changed(&old.0)));
-        guard.volumes.subscribe(move |old, _| old.iter().for_each(|old| changed(&old.0)));
+        guard.claims.subscribe(move |old, _| old.iter().for_each(|old| claim_changed(&old.attributes_classes())));
+        guard.volumes.subscribe(move |old, _| old.iter().for_each(|old| changed(&[&old.attributes_class])));
         guard
     }
 
@@ -115,8 +116,9 @@ impl Guard for AttributesClassGuard {
     }
 
     async fn is_used(&self, class: &AttributesClass, _: &Client) -> Result<bool> {
-        let uses = |user: &Storage| user.attributes_classes().any(|name| name == class.meta().name);
-        Ok(self.claims.all().iter().any(|it| uses(&it.0)) || self.volumes.all().iter().any(|it| uses(&it.0)))
+        let name = class.meta().name.as_str();
+        Ok(self.claims.all().iter().any(|claim| claim.attributes_classes().contains(&name))
+            || self.volumes.all().iter().any(|volume| volume.attributes_class == name))
     }
 }
 

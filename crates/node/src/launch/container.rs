@@ -22,7 +22,6 @@ use crate::lifecycle::state::Memo;
 use crate::pod::Pod;
 use crate::pod::spec::{Container, VolumeMount};
 use crate::pod::status::Waiting;
-use crate::pod::volume::Source;
 use crate::volumes;
 
 /// One attempt to run a container.
@@ -169,7 +168,7 @@ fn volume_mount(
     Ok(Mount {
         host_path,
         container_path: Path::new("/").join(&mount.mount_path),
-        read_only: mount.read_only || matches!(volume.source, Source::Projected(_)),
+        read_only: mount.read_only || volume.is_read_only(),
         propagation: match &*mount.mount_propagation {
             "HostToContainer" => Propagation::HostToContainer,
             "Bidirectional" => Propagation::Bidirectional,

@@ -263,6 +263,7 @@ pub struct PodSecurity {
     pub supplemental_groups: Vec<u32>,
     pub supplemental_groups_policy: String,
     pub fs_group: Option<u32>,
+    pub fs_group_change_policy: String,
     pub sysctls: Vec<NameValue>,
 }
 

@@ -12,7 +12,7 @@ const POD: &str = "activeDeadlineSeconds affinity containers dnsConfig dnsPolicy
 /// These are for the scheduler or for admission, and ask nothing of a node.
 const POD_FOR_OTHERS: &str = "automountServiceAccountToken preemptionPolicy priority priorityClassName schedulerName \
     schedulingGates schedulingGroup serviceAccount topologySpreadConstraints workloadRef";
-/// The change policies choose how to walk a persistent volume, and Windows options never apply to Linux.
+/// The SELinux change policy has no label to apply, and Windows options never apply to Linux.
 const POD_SECURITY: &str = "fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy \
     supplementalGroups supplementalGroupsPolicy sysctls windowsOptions";
 const CONTAINER: &str = "args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports \
@@ -20,7 +20,7 @@ const CONTAINER: &str = "args command env envFrom image imagePullPolicy lifecycl
     terminationMessagePath terminationMessagePolicy tty volumeMounts workingDir";
 const CONTAINER_SECURITY: &str = "allowPrivilegeEscalation capabilities privileged procMount readOnlyRootFilesystem \
     runAsGroup runAsNonRoot runAsUser windowsOptions";
-const VOLUME: &str = "configMap downwardAPI emptyDir hostPath name projected secret";
+const VOLUME: &str = "configMap downwardAPI emptyDir ephemeral hostPath name persistentVolumeClaim projected secret";
 const PROJECTION: &str = "configMap downwardAPI secret serviceAccountToken";
 const MOUNT: &str = "mountPath mountPropagation name readOnly subPath subPathExpr";
 const ENV_SOURCE: &str = "configMapKeyRef fieldRef resourceFieldRef secretKeyRef";

@@ -2,6 +2,7 @@
 
 use keelson_primitives::Quantity;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::spec::{FieldRef, ResourceFieldRef};
 
@@ -12,10 +13,19 @@ pub struct Volume {
     pub source: Source,
 }
 
+impl Volume {
+    /// Whether no container may write to it, however it is mounted.
+    pub fn is_read_only(&self) -> bool {
+        matches!(self.source, Source::Projected(_) | Source::Claim(Claim { read_only: true, .. }))
+    }
+}
+
 #[derive(Debug, Default)]
 pub enum Source {
     EmptyDir(EmptyDir),
     HostPath(HostPath),
+    /// A persistent or generic ephemeral volume.
+    Claim(Claim),
     /// Files made from API objects. A ConfigMap, Secret or downward API volume is a projection with one source.
     Projected(Projected),
     /// The pod is refused, so nothing sets this up.
@@ -28,6 +38,14 @@ pub enum Source {
 pub struct EmptyDir {
     pub medium: String,
     pub size_limit: Option<Quantity>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Claim {
+    /// `None` for an ephemeral volume, whose claim is named after the pod and the volume.
+    pub claim_name: Option<String>,
+    pub read_only: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -91,6 +109,8 @@ struct WrittenVolume {
     name: String,
     empty_dir: Option<EmptyDir>,
     host_path: Option<HostPath>,
+    persistent_volume_claim: Option<Claim>,
+    ephemeral: Option<IgnoredAny>,
     projected: Option<Projected>,
     #[serde(flatten)]
     single: Projection,
@@ -98,12 +118,14 @@ struct WrittenVolume {
 
 impl From<WrittenVolume> for Volume {
     fn from(written: WrittenVolume) -> Self {
-        let WrittenVolume { name, empty_dir, host_path, projected, single } = written;
+        let WrittenVolume { name, empty_dir, host_path, persistent_volume_claim, ephemeral, projected, single } =
+            written;
         let files = [&single.config_map, &single.secret, &single.downward_api].into_iter().flatten().next();
         let single =
             files.map(|files| files.default_mode).map(|default_mode| Projected { default_mode, sources: vec![single] });
         let source = (empty_dir.map(Source::EmptyDir))
             .or(host_path.map(Source::HostPath))
+            .or(persistent_volume_claim.or(ephemeral.map(|_| Claim::default())).map(Source::Claim))
             .or(projected.or(single).map(Source::Projected));
         Self { name, source: source.unwrap_or_default() }
     }

@@ -1,6 +1,8 @@
 //! Sets a pod's volumes up, and keeps the projected ones current.
 
 mod atomic;
+mod claims;
+mod group;
 mod mounts;
 mod projection;
 
@@ -29,6 +31,10 @@ const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Dur
 pub fn host_path(dir: &PodDir, volume: &Volume) -> PathBuf {
     match &volume.source {
         Source::HostPath(host) => PathBuf::from(&host.path),
+        Source::Claim(_) => {
+            let link = dir.claims().join(&volume.name);
+            fs::read_link(&link).unwrap_or(link)
+        }
         Source::Projected(_) => dir.projections().join(&volume.name),
         Source::EmptyDir(_) | Source::Unsupported => dir.empty_dir(&volume.name),
     }
@@ -51,14 +57,23 @@ pub async fn keep(
         let pod = pods.borrow_and_update().clone();
         let mut failed = false;
         for (index, volume) in pod.spec.volumes.iter().enumerate() {
-            let payload = match &volume.source {
-                Source::Projected(projected) => stop.run_until_cancelled(projector.payload(&pod, projected)).await,
-                _ if settled[index] => continue,
-                _ => Some(Ok(Payload::new())),
+            if settled[index] && !matches!(volume.source, Source::Projected(_)) {
+                continue;
+            }
+            let fetch = async {
+                match &volume.source {
+                    Source::Projected(projected) => projector.payload(&pod, projected).await.map(Fetched::Files),
+                    // A pod keeps the volume that an earlier run of the node gave it.
+                    Source::Claim(claim) if !dir.claims().join(&volume.name).is_symlink() => {
+                        claims::resolve(&context, &pod, &volume.name, claim).await.map(Fetched::Backing)
+                    }
+                    _ => Ok(Fetched::Nothing),
+                }
             };
-            let Some(payload) = payload else { return };
-            let (dir, owner) = (dir.clone(), pod.clone());
-            let set_up = move || set_up(&dir, &owner, &owner.spec.volumes[index], &payload.map_err(io::Error::other)?);
+            let Some(fetched) = stop.run_until_cancelled(fetch).await else { return };
+            let (pods_dir, owner) = (context.pods_dir.clone(), pod.clone());
+            let set_up =
+                move || set_up(&pods_dir, &owner, &owner.spec.volumes[index], fetched.map_err(io::Error::other)?);
             match blocking(set_up).await {
                 Ok(()) => settled[index] = true,
                 Err(error) => {
@@ -83,20 +98,30 @@ pub async fn keep(
     }
 }
 
-fn set_up(dir: &PodDir, pod: &Pod, volume: &Volume, payload: &Payload) -> io::Result<()> {
-    let (path, group) = (host_path(dir, volume), pod.spec.security_context.fs_group);
-    match &volume.source {
-        Source::EmptyDir(empty) => set_up_empty(&path, empty, pod),
-        Source::HostPath(host) => check_host_path(&path, host),
-        Source::Projected(_) => {
+/// What a volume needs from the API.
+enum Fetched {
+    Nothing,
+    Files(Payload),
+    Backing(claims::Backing),
+}
+
+fn set_up(pods_dir: &Path, pod: &Pod, volume: &Volume, fetched: Fetched) -> io::Result<()> {
+    let dir = PodDir::new(pods_dir, &pod.metadata.uid);
+    let (path, group) = (host_path(&dir, volume), pod.spec.security_context.fs_group);
+    match (&volume.source, fetched) {
+        (Source::EmptyDir(empty), _) => set_up_empty(&path, empty, pod),
+        (Source::HostPath(host), _) => check_host_path(&path, host),
+        (_, Fetched::Backing(backing)) => claims::set_up(pods_dir, pod, volume, &backing),
+        (Source::Claim(_), _) => Ok(()),
+        (_, Fetched::Files(payload)) => {
             mounts::ensure_tmpfs(&dir.projections(), None)?;
             if !path.exists() {
                 fs::create_dir(&path)?;
                 open_to_all(&path, group)?;
             }
-            atomic::write(&path, payload, group)
+            atomic::write(&path, &payload, group)
         }
-        Source::Unsupported => Err(io::Error::other("this node does not support its type")),
+        _ => Err(io::Error::other("this node does not support its type")),
     }
 }
 

@@ -1,0 +1,33 @@
+//! Starts the add-ons of a cluster whose API server is in this process.
+
+use keelson_addons::local_storage;
+use keelson_client::Clients;
+use keelson_reconcile::Caches;
+
+use super::Tasks;
+use super::node::LocalNode;
+use super::plan::Plan;
+use crate::cli::Component;
+use crate::data_dir::DataDir;
+
+pub fn start(
+    data_dir: &DataDir,
+    plan: &Plan,
+    node: Option<&LocalNode>,
+    clients: &Clients,
+    caches: &Caches,
+    tasks: &mut Tasks,
+) {
+    let (client, stop) = (clients(local_storage::USER), tasks.stop.clone());
+    let is_enabled = !plan.options.disable.iter().any(|name| name == local_storage::NAME);
+    if plan.runs(Component::Controllers) {
+        tasks.spawn(
+            "storage class",
+            local_storage::keep_class(client.clone(), caches.clone(), is_enabled, stop.clone()),
+        );
+    }
+    if let Some(node) = node.filter(|_| is_enabled) {
+        let (name, folder) = (node.name().to_owned(), data_dir.path().to_owned());
+        tasks.spawn("volume provisioner", local_storage::provision(client, caches.clone(), name, folder, stop));
+    }
+}
