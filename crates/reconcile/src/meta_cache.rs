@@ -71,6 +71,11 @@ impl MetaCache {
         self.0.table.read().all().cloned().collect()
     }
 
+    /// How many objects a namespace holds.
+    pub fn count_in(&self, namespace: &str) -> usize {
+        self.0.table.read().in_namespace(namespace).count()
+    }
+
     /// The objects that name `uid` among their owners, in no order. The first call builds an index.
     pub fn dependents(&self, uid: &str) -> Vec<Arc<dyn Object>> {
         let index = *self.0.owner_index.get_or_init(|| {

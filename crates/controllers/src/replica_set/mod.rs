@@ -1,6 +1,7 @@
-//! The ReplicaSet controller: keeps the wanted number of pods.
+//! The ReplicaSet and ReplicationController controllers: each keeps the wanted number of pods.
 
 mod plan;
+mod replication_controller;
 pub mod view;
 
 use std::sync::Arc;
@@ -16,39 +17,75 @@ use keelson_reconcile::{
 use serde_json::json;
 
 use self::plan::Action;
+use self::replication_controller::ReplicationController;
 use self::view::{REPLICA_FAILURE, ReplicaSet};
 use crate::Context;
 use crate::condition::{Condition, Truth};
-use crate::ownership::Dependents;
+use crate::ownership::{Dependents, Owner};
 use crate::source::Sourced;
 use crate::writes::{send_all, slow_start, unless_namespace_gone};
 
 const FAILED_CREATE: &str = "FailedCreate";
 const FAILED_DELETE: &str = "FailedDelete";
 
+/// A kind that does what a ReplicaSet does.
+trait Replicator: View {
+    /// Names its controller in logs.
+    const CONTROLLER: &'static str;
+    /// Names its queue in metrics.
+    const QUEUE: &'static str;
+
+    fn as_set(&self) -> &ReplicaSet;
+}
+
+impl Replicator for ReplicaSet {
+    const CONTROLLER: &'static str = "the ReplicaSet controller";
+    const QUEUE: &'static str = "replicaset";
+
+    fn as_set(&self) -> &Self {
+        self
+    }
+}
+
 pub fn start(context: &Context) -> BoxFuture<'static, ()> {
-    let (client, recorder) = context.identity("replicaset-controller", "replicaset-controller");
-    let (sets, pods) = (Dependents::new(context.caches.get()), Dependents::new(context.caches.get::<PodView>()));
+    let counts_terminating = context.config.feature_gates.enabled("DeploymentReplicaSetTerminatingReplicas");
+    start_for::<ReplicaSet>(context, "replicaset-controller", counts_terminating)
+}
+
+pub fn start_for_replication_controllers(context: &Context) -> BoxFuture<'static, ()> {
+    start_for::<ReplicationController>(context, "replication-controller", false)
+}
+
+fn start_for<R: Replicator>(context: &Context, account: &str, counts_terminating: bool) -> BoxFuture<'static, ()>
+where
+    Sourced<R>: Owner,
+{
+    let (client, recorder) = context.identity(account, account);
+    let (sets, pods) =
+        (Dependents::new(context.caches.get::<Sourced<R>>()), Dependents::new(context.caches.get::<PodView>()));
     let queue = WorkQueue::default();
     pods.wake(&sets.cache, &queue, |old, new| {
         let counted = |pod: &PodView| (pod.ready_since, pod.is_finished(), pod.meta.is_terminating());
         counted(old) != counted(new)
     });
-    let counts_terminating = context.config.feature_gates.enabled("DeploymentReplicaSetTerminatingReplicas");
     Box::pin(drive(ReplicaSets { client, recorder, sets, pods, counts_terminating }, queue, context.stop.clone()))
 }
 
-struct ReplicaSets {
+struct ReplicaSets<R> {
     client: Client,
     recorder: Recorder,
-    sets: Dependents<Sourced<ReplicaSet>>,
+    sets: Dependents<Sourced<R>>,
     pods: Dependents<PodView>,
     counts_terminating: bool,
 }
 
-impl Controller for ReplicaSets {
+impl<R: Replicator> Controller for ReplicaSets<R>
+where
+    Sourced<R>: Owner,
+{
     type Key = Key;
-    const NAME: &'static str = "the ReplicaSet controller";
+    const NAME: &'static str = R::CONTROLLER;
+    const QUEUE: &'static str = R::QUEUE;
 
     fn caches(&self) -> Vec<&MetaCache> {
         vec![&self.sets.cache, &self.pods.cache]
@@ -58,11 +95,11 @@ impl Controller for ReplicaSets {
         let Some(set) = self.sets.cache.get(&key.namespace, &key.name) else { return Ok(()) };
         let Some(pods) = self.pods.claim(&self.client, &*set, PodView::is_active, pass).await? else { return Ok(()) };
         let now = Timestamp::now();
-        let (mut status, until_available) = plan::count(&set, &pods, now);
+        let (mut status, until_available) = plan::count(set.as_set(), &pods, now);
         until_available.into_iter().for_each(|delay| pass.again_after(delay));
         status.terminating_replicas.take_if(|_| !self.counts_terminating);
 
-        let outcome = match plan::plan(&set, &pods, || self.related_pods(&set), now) {
+        let outcome = match plan::plan(set.as_set(), &pods, || self.related_pods(&set), now) {
             Action::Nothing => Ok(()),
             Action::Create(count) => self.create(&set, count, pass).await.map_err(|error| (FAILED_CREATE, error)),
             Action::Delete(pods) => self.delete(&set, &pods, pass).await.map_err(|error| (FAILED_DELETE, error)),
@@ -84,25 +121,25 @@ impl Controller for ReplicaSets {
                 ));
             }
         }
-        if status != set.status {
+        if status != set.as_set().status {
             let mut object = set.for_update()?;
             object.set_at("status", json!(status));
-            let api = self.client.api(&Resource::REPLICA_SETS, &key.namespace).subresource("status");
+            let api = self.client.api(&R::RESOURCE, &key.namespace).subresource("status");
             pass.wrote(&self.sets.cache, &api.replace(&key.name, &object).await?)?;
         }
         outcome.map_err(|(_, error)| error)
     }
 }
 
-impl ReplicaSets {
-    fn related_pods(&self, set: &ReplicaSet) -> Vec<Arc<PodView>> {
+impl<R: Replicator> ReplicaSets<R> {
+    fn related_pods(&self, set: &R) -> Vec<Arc<PodView>> {
         let namespace = &set.meta().namespace;
         let siblings = set.meta().controller().map(|controller| self.sets.of(namespace, &controller.uid));
         siblings.iter().flatten().flat_map(|sibling| self.pods.of(namespace, &sibling.meta().uid)).collect()
     }
 
-    async fn create(&self, set: &ReplicaSet, count: usize, pass: &mut Pass) -> Result<()> {
-        let pod = set.spec.template.pod(&OwnerReference::controller(&Resource::REPLICA_SETS, set.meta()))?;
+    async fn create(&self, set: &R, count: usize, pass: &mut Pass) -> Result<()> {
+        let pod = set.as_set().spec.template.pod(&OwnerReference::controller(&R::RESOURCE, set.meta()))?;
         let api = self.client.api(&Resource::PODS, &set.meta().namespace);
         let mut result = Ok(());
         for outcome in slow_start(count, || api.create(&pod)).await {
@@ -121,7 +158,7 @@ impl ReplicaSets {
         result
     }
 
-    async fn delete(&self, set: &ReplicaSet, pods: &[Arc<PodView>], pass: &mut Pass) -> Result<()> {
+    async fn delete(&self, set: &R, pods: &[Arc<PodView>], pass: &mut Pass) -> Result<()> {
         let api = self.client.api(&Resource::PODS, &set.meta().namespace);
         let requests = pods.iter().map(|pod| api.delete(&pod.meta.name, &DeleteOptions::with_uid(&pod.meta.uid)));
         let mut result = Ok(());

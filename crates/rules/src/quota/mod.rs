@@ -5,5 +5,5 @@
 mod scope;
 mod usage;
 
-pub use scope::in_scope;
+pub use scope::{Traits, in_scope};
 pub use usage::{is_counted_in, usage};

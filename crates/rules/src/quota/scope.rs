@@ -8,25 +8,61 @@ use crate::{PodNeeds, QosClass, attributes_classes_of};
 
 /// Whether `object` is within every scope of `quota`.
 pub fn in_scope(quota: &Value, resource: &str, object: &Value) -> bool {
-    let named = quota.strings_at("spec.scopes").map(|scope| (scope, &Value::Null));
-    let selected = quota.items_at("spec.scopeSelector.matchExpressions").iter().map(|it| (it.str_at("scopeName"), it));
-    named.chain(selected).all(|(scope, expression)| match (resource, scope) {
-        ("pods", "Terminating") => object.has("spec.activeDeadlineSeconds"),
-        ("pods", "NotTerminating") => !object.has("spec.activeDeadlineSeconds"),
-        ("pods", "BestEffort") => is_best_effort(object),
-        ("pods", "NotBestEffort") => !is_best_effort(object),
-        ("pods", "CrossNamespacePodAffinity") => looks_across_namespaces(object),
-        ("pods", "PriorityClass") => selects(expression, object.at("spec.priorityClassName").as_str().as_slice()),
-        ("persistentvolumeclaims", "VolumeAttributesClass") => {
-            selects(expression, &attributes_classes_of(object).collect::<Vec<_>>())
-        }
-        _ => false,
-    })
+    scopes(quota.at("spec")).next().is_none() || Traits::of(resource, object).are_within(quota.at("spec"))
+}
+
+/// All that a scope can ask of an object.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Traits(Subject);
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum Subject {
+    Pod { has_deadline: bool, best_effort: bool, across_namespaces: bool, priority_class: Option<String> },
+    Claim { attributes_classes: Vec<String> },
+    Other,
+}
+
+impl Traits {
+    /// The traits of an object of `resource`.
+    pub fn of(resource: &str, object: &Value) -> Self {
+        Self(match resource {
+            "pods" => Subject::Pod {
+                has_deadline: object.has("spec.activeDeadlineSeconds"),
+                best_effort: is_best_effort(object),
+                across_namespaces: looks_across_namespaces(object),
+                priority_class: object.at("spec.priorityClassName").as_str().map(str::to_owned),
+            },
+            "persistentvolumeclaims" => {
+                Subject::Claim { attributes_classes: attributes_classes_of(object).map(str::to_owned).collect() }
+            }
+            _ => Subject::Other,
+        })
+    }
+
+    /// Whether the object is within every scope of the quota that has this `spec`.
+    pub fn are_within(&self, spec: &Value) -> bool {
+        scopes(spec).all(|(scope, expression)| match (&self.0, scope) {
+            (Subject::Pod { has_deadline, .. }, "Terminating") => *has_deadline,
+            (Subject::Pod { has_deadline, .. }, "NotTerminating") => !has_deadline,
+            (Subject::Pod { best_effort, .. }, "BestEffort") => *best_effort,
+            (Subject::Pod { best_effort, .. }, "NotBestEffort") => !best_effort,
+            (Subject::Pod { across_namespaces, .. }, "CrossNamespacePodAffinity") => *across_namespaces,
+            (Subject::Pod { priority_class, .. }, "PriorityClass") => selects(expression, priority_class.as_slice()),
+            (Subject::Claim { attributes_classes }, "VolumeAttributesClass") => selects(expression, attributes_classes),
+            _ => false,
+        })
+    }
+}
+
+/// Each scope's name, with its expression if it has one.
+fn scopes(spec: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    let named = spec.strings_at("scopes").map(|scope| (scope, &Value::Null));
+    named.chain(spec.items_at("scopeSelector.matchExpressions").iter().map(|it| (it.str_at("scopeName"), it)))
 }
 
 /// Whether an expression accepts one of an object's classes, or its having none. No expression means `Exists`.
-fn selects(expression: &Value, classes: &[&str]) -> bool {
-    let is_listed = |class: &&str| expression.strings_at("values").any(|value| value == *class);
+fn selects(expression: &Value, classes: &[String]) -> bool {
+    let is_listed = |class: &String| expression.strings_at("values").any(|value| value == class);
     match expression.str_at("operator") {
         "In" => classes.iter().any(is_listed),
         "NotIn" => classes.is_empty() || !classes.iter().all(is_listed),

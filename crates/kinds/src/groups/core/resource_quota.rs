@@ -62,11 +62,7 @@ impl Strategy for ResourceQuota {
         validate_amounts(quota.field("status.used"));
     }
 
-    fn warn(&self, quota: Field, old: &Value) {
-        quota.when(old.is_null()).warn(
-            "Keelson has no quota controller yet; this ResourceQuota is enforced only once another controller has \
-             written its status",
-        );
+    fn warn(&self, quota: Field, _: &Value) {
         let hard = |name: String| Some((resource_list::amount(&quota, "spec.hard", &name)?, name));
         for resource in ["cpu", "memory", "ephemeral-storage"] {
             let requested = hard(format!("requests.{resource}")).or_else(|| hard(resource.to_owned()));
@@ -167,10 +163,7 @@ mod tests {
             ("/spec/scopes",           json!(["Terminating", "NotTerminating"]), &["spec.scopes Invalid"]),
             ("/spec/scopeSelector",    selector,              &["spec.scopeSelector.matchExpressions.values Required"]),
         ]);
-        assert_eq!(
-            warnings(&RESOURCE, quota.clone())[1..],
-            ["ResourceQuota cpu (2) should be less than limits.cpu (1)"]
-        );
+        assert_eq!(warnings(&RESOURCE, quota.clone()), ["ResourceQuota cpu (2) should be less than limits.cpu (1)"]);
         let stored = create(&RESOURCE, quota);
         check_updates(&RESOURCE, &stored, "", &[("/spec/scopes", json!(["Terminating"]), &["spec.scopes Invalid"])]);
         let status = json!({"hard": stored.at("spec.hard"), "used": {"pods": "1"}});
