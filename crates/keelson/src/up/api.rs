@@ -86,6 +86,7 @@ impl LocalApi {
             build: Build { commit: env!("KEELSON_COMMIT"), date: env!("KEELSON_COMMIT_DATE") },
         };
         let server = ApiServer::start(config, store).await?;
+        server.add_metrics(keelson_reconcile::write_metrics);
         for (component, name) in [(Component::Controllers, "controller-manager"), (Component::Scheduler, "scheduler")] {
             if plan.runs(component) {
                 server.add_local_component(name);

@@ -1,8 +1,11 @@
 //! `keelson up`: starts the chosen components, joins them together, and runs until a signal.
 
+mod addons;
 mod api;
+mod leadership;
 mod node;
 mod plan;
+mod scheduler;
 
 use std::io;
 use std::path::Path;
@@ -24,6 +27,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::api::{ADMIN, LocalApi};
+use self::leadership::Leadership;
 use self::node::LocalNode;
 use self::plan::Plan;
 use crate::cli::{Component, UpOptions};
@@ -90,20 +94,42 @@ async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
     };
     let (clients, stop) = (&server.clients, tasks.stop.clone());
     let caches = Caches::new(clients("system:kube-controller-manager"), stop.clone());
+    let leadership = |user| match data_dir {
+        Some(_) => Leadership::Locked(caches.clone()),
+        None => Leadership::Elected(clients(user)),
+    };
     if plan.runs(Component::Controllers) {
         let config = keelson_controllers::Config {
             root_ca: server.authority.clone(),
             disabled: plan.options.disable.clone(),
+            pod_range: Some(plan.options.pod_range),
+            own_node: node.as_ref().map(|node| node.name().to_owned()),
             feature_gates: plan.options.feature_gates.clone(),
         };
-        tasks.spawn("controllers", keelson_controllers::run(config, clients.clone(), caches.clone(), stop.clone()));
+        let clients = clients.clone();
+        leadership("system:kube-controller-manager").spawn(tasks, "kube-controller-manager", move |caches, stop| {
+            keelson_controllers::run(config.clone(), clients.clone(), caches, stop)
+        });
     }
     if plan.runs(Component::Scheduler) {
-        let (client, caches) = (clients("system:kube-scheduler"), caches.clone());
-        tasks.spawn("scheduler", async move { keelson_scheduler::run(client, &caches, stop).await });
+        let client = clients("system:kube-scheduler");
+        let config = plan.scheduler.clone().with_feature_gates(plan.options.feature_gates.clone());
+        let leadership = if config.elects_leader() {
+            leadership("system:kube-scheduler")
+        } else {
+            Leadership::Locked(caches.clone())
+        };
+        leadership.spawn(tasks, "kube-scheduler", move |caches, stop| {
+            let config = config.clone();
+            let client = client.clone();
+            async move { keelson_scheduler::run(config, client, &caches, stop).await }
+        });
     }
     if let Some(node) = &node {
         node.start(clients, &caches, tasks).await?;
+    }
+    if let Some(data_dir) = data_dir {
+        addons::start(data_dir, plan, node.as_ref(), clients, &caches, tasks);
     }
     announce(data_dir, plan, &server, node.as_ref());
     if let Some(manifests) = manifests {
