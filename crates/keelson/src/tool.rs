@@ -35,6 +35,8 @@ pub enum Tool {
     Env,
     /// Exits with a code
     Exit { code: u8 },
+    /// Fails if it is the first to create a file, and succeeds from then on
+    FailOnce { marker: PathBuf },
 }
 
 pub fn run(tool: Tool) -> Result<ExitCode> {
@@ -52,6 +54,11 @@ pub fn run(tool: Tool) -> Result<ExitCode> {
         }
         Tool::Env => env::vars_os().for_each(|(name, value)| say!("{}={}", name.display(), value.display())),
         Tool::Exit { code } => return Ok(code.into()),
+        Tool::FailOnce { marker } if marker.exists() => {}
+        Tool::FailOnce { marker } => {
+            fs::write(&marker, "").with_context(|| format!("cannot write {}", marker.display()))?;
+            return Ok(ExitCode::FAILURE);
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

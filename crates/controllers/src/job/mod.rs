@@ -1,5 +1,6 @@
 //! The Job controller: runs pods until enough have succeeded, or too many have failed.
 
+mod gang;
 mod orphans;
 mod plan;
 mod pod;
@@ -25,7 +26,7 @@ use keelson_reconcile::{
     Cache, Controller, Key, MetaCache, ObjectRef, OwnerReference, Pass, Recorder, View, WorkQueue, drive,
 };
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::orphans::{Orphans, release_patch};
 use self::plan::Plan;
@@ -53,7 +54,10 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let orphans = Orphans { client: client.clone(), jobs: jobs.clone(), pods: Dependents::new(pods.cache.clone()) };
     let orphan_queue = orphans.queue();
     let suspension_resets_start = context.config.feature_gates.enabled("MutableSchedulingDirectivesForSuspendedJobs");
-    let controller = Jobs { client, recorder, jobs, pods, streaks: Mutex::default(), suspension_resets_start };
+    let forms_gangs =
+        ["GenericWorkload", "WorkloadWithJob"].iter().all(|gate| context.config.feature_gates.enabled(gate));
+    let controller =
+        Jobs { client, recorder, jobs, pods, streaks: Mutex::default(), suspension_resets_start, forms_gangs };
     let stop = &context.stop;
     Box::pin(join(drive(controller, queue, stop.clone()), drive(orphans, orphan_queue, stop.clone())).map(drop))
 }
@@ -66,6 +70,7 @@ struct Jobs {
     /// The uid and the streak of each Job whose latest pod failed.
     streaks: Mutex<HashMap<Key, (CompactString, Streak)>>,
     suspension_resets_start: bool,
+    forms_gangs: bool,
 }
 
 impl Controller for Jobs {
@@ -87,7 +92,9 @@ impl Controller for Jobs {
         let mut plan = plan::plan(&job, &pods, &self.streak(&job, &pods, now), self.suspension_resets_start, now);
         plan.wake_at.into_iter().for_each(|time| pass.again_after(time.duration_since(now).unsigned_abs()));
 
-        let scaled = self.scale(&job, &mut plan, pass).await;
+        let needs_template = !plan.create.is_empty() || gang::is_new(&job);
+        let template = if needs_template { self.template(&job).await? } else { Value::Null };
+        let scaled = self.scale(&job, &template, &mut plan, pass).await;
         if plan.status != job.status {
             pass.wrote(&self.jobs, &job.replace_status(&self.client, json!(plan.status)).await?)?;
             self.announce(&job, &plan.status);
@@ -109,16 +116,21 @@ impl Jobs {
         streak
     }
 
+    /// What all the Job's new pods have in common.
+    async fn template(&self, job: &Job) -> Result<Value> {
+        let mut pod = job.spec.template.pod(&OwnerReference::controller(&Job::RESOURCE, &job.metadata))?;
+        if self.forms_gangs && !job.metadata.is_terminating() {
+            gang::enlist(&self.client, &self.recorder, job, &mut pod).await?;
+        }
+        Ok(pod)
+    }
+
     /// Deletes and creates pods as planned, and changes the counts in the plan's status to match.
-    async fn scale(&self, job: &Job, plan: &mut Plan, pass: &mut Pass) -> Result<()> {
+    async fn scale(&self, job: &Job, template: &Value, plan: &mut Plan, pass: &mut Pass) -> Result<()> {
         let Plan { surplus, create, status, .. } = plan;
         self.release(job, surplus, pass).await?;
         self.writer(job).delete(surplus, pass).await?;
         status.note_deleted(surplus);
-        if create.is_empty() {
-            return Ok(());
-        }
-        let template = job.spec.template.pod(&OwnerReference::controller(&Job::RESOURCE, &job.metadata))?;
         let pod = |position: usize| create[position].build(&job.metadata.name, template.clone());
         self.writer(job).create(create.len(), &pod, pass).await?;
         status.active += create.len() as i64;

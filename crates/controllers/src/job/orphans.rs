@@ -76,6 +76,7 @@ impl Orphans {
 impl Controller for Orphans {
     type Key = Key;
     const NAME: &'static str = "the Job orphan controller";
+    const QUEUE: &'static str = "job_orphan_pod";
 
     fn caches(&self) -> Vec<&MetaCache> {
         vec![&self.jobs, &self.pods.cache]

@@ -35,6 +35,7 @@ struct Expiry {
 impl Controller for Expiry {
     type Key = Key;
     const NAME: &'static str = "the TTL-after-finished controller";
+    const QUEUE: &'static str = "ttl_jobs_to_delete";
 
     fn caches(&self) -> Vec<&MetaCache> {
         vec![&self.jobs]

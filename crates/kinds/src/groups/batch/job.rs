@@ -132,6 +132,9 @@ impl Strategy for Job {
         } else {
             completions.invalid("field is immutable");
         }
+        let is_gang = context.gates.enabled("WorkloadWithJob") && forms_gang(old.at("spec"));
+        let parallelism = spec.field("parallelism").if_changed(old.at("spec.parallelism"));
+        parallelism.when(is_gang).invalid("cannot change parallelism for a Job that is scheduled as a gang");
         spec.field("template").if_changed(old.at("spec.template")).check(|it| validate_new_template(it, old, context));
     }
 
@@ -147,6 +150,12 @@ impl Strategy for Job {
     fn canonicalize(&self, job: &mut Value) {
         inherit_labels(job);
     }
+}
+
+/// Whether the controller gives the Job a PodGroup, whose size is fixed.
+fn forms_gang(spec: &Value) -> bool {
+    let runs_at_once = spec.int_at("parallelism") > 1 && spec.at("completions") == spec.at("parallelism");
+    is_indexed(spec) && runs_at_once && !spec.has("template.spec.schedulingGroup")
 }
 
 fn validate_job(job: Field, context: Context) {

@@ -1,9 +1,9 @@
 //! The spec of a Job, which a CronJob holds too: its counts, and its policies for failure and success.
 
 use keelson_primitives::JsonExt;
+use keelson_rules::Indexes;
 use serde_json::Value;
 
-use super::indexes::Indexes;
 use crate::defaults::Defaults;
 use crate::groups::core::pod;
 use crate::validation::Seen;

@@ -3,9 +3,9 @@
 //! Most apply only when one of their fields changes: a status can be at odds with a spec that was just edited.
 
 use keelson_primitives::{JsonExt, time};
+use keelson_rules::Indexes;
 use serde_json::Value;
 
-use super::indexes::Indexes;
 use super::job_spec::is_indexed;
 use crate::Field;
 use crate::table::{condition, is_true};

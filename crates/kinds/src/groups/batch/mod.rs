@@ -1,7 +1,6 @@
 //! The `batch` group: Job and CronJob.
 
 mod cron_job;
-mod indexes;
 mod job;
 mod job_spec;
 mod job_status;
