@@ -97,13 +97,17 @@ pub struct UpOptions {
     #[arg(long, value_name = "CIDR", default_value = "10.244.0.0/16")]
     pub pod_range: Ipv4Net,
 
-    /// Turns off a controller
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = keelson_controllers::NAMES.to_vec())]
+    /// Turns off a controller or an add-on
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = [&keelson_controllers::NAMES[..], &keelson_addons::NAMES].concat())]
     pub disable: Vec<String>,
 
     /// Feature gates, under upstream's names
     #[arg(long, value_name = "GATE=BOOL,...", value_parser = parse_gates, default_value = "", hide_default_value = true)]
     pub feature_gates: FeatureGates,
+
+    /// A KubeSchedulerConfiguration: scheduler names, plugins, weights and arguments
+    #[arg(long, value_name = "FILE")]
+    pub scheduler_config: Option<PathBuf>,
 
     /// The least severe messages to log: error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "warn")]

@@ -3,10 +3,13 @@
 mod affinity;
 mod claims;
 mod cron;
+mod images;
+mod indexes;
 mod needs;
 mod pod_resources;
 mod ports;
 pub mod quota;
+mod relations;
 mod resource_list;
 mod resources;
 mod taints;
@@ -14,9 +17,14 @@ mod taints;
 pub use affinity::{NodeAffinity, NodeSelector};
 pub use claims::{STORAGE_CLASS_ANNOTATION, attributes_classes_of, storage_class_of};
 pub use cron::{Schedule, ScheduleError};
+pub use images::{ImageName, NodeImages};
+pub use indexes::Indexes;
 pub use needs::{Constraint, PodNeeds};
 pub use pod_resources::QosClass;
 pub use ports::{HostPort, Protocol};
+pub use relations::{
+    InclusionPolicy, PodAffinity, PodTerm, PodTerms, SpreadConstraint, WeightedPodTerm, WhenUnsatisfiable,
+};
 pub use resource_list::{ResourceList, pod_total, resource_list};
 pub use resources::{Requirements, Resources};
 pub use taints::{Taint, TaintEffect, Toleration};

@@ -1,6 +1,7 @@
 //! What a pod asks of a node, summarised from its spec.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use compact_str::CompactString;
 use keelson_primitives::Labels;
@@ -9,25 +10,15 @@ use serde::de::IgnoredAny;
 
 use crate::pod_resources::{PodResources, Role};
 use crate::{
-    HostPort, NodeAffinity, Protocol, QosClass, Requirements, Resources, Taint, TaintEffect, Toleration,
-    null_as_default,
+    HostPort, ImageName, NodeAffinity, PodAffinity, PodTerms, Protocol, QosClass, Requirements, Resources,
+    SpreadConstraint, Taint, TaintEffect, Toleration, null_as_default,
 };
 
 /// A hard constraint that depends on objects other than the pod and the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Constraint {
-    /// Required pod affinity.
-    PodAffinity,
-    /// Required pod anti-affinity.
-    PodAntiAffinity,
-    /// A topology spread constraint with `DoNotSchedule`.
-    TopologySpread,
-    /// A persistent or generic ephemeral volume.
-    VolumeClaim,
     /// A claim on devices.
     ResourceClaim,
-    /// Membership of a group that is placed as a whole.
-    SchedulingGroup,
 }
 
 /// What a pod asks of a node. Deserializes from a pod's `spec`; replicas of one template compare equal.
@@ -50,12 +41,22 @@ pub struct PodNeeds {
     pub node_selector: Labels,
     /// Required and preferred node affinity.
     pub node_affinity: Option<Box<NodeAffinity>>,
+    /// The pods that it seeks and avoids.
+    pub pod_affinity: Option<Arc<PodAffinity>>,
+    /// Its topology spread constraints.
+    pub spread: Box<[SpreadConstraint]>,
+    /// The image of each container.
+    pub images: Box<[ImageName]>,
     /// The taints that the pod ignores.
     pub tolerations: Box<[Toleration]>,
     /// Constraints that the fields above do not cover.
     pub constraints: Box<[Constraint]>,
     /// Higher goes first.
     pub priority: i32,
+    /// Whether it waits rather than displace pods of lower priority.
+    pub never_preempts: bool,
+    /// The name of its PodGroup; empty if it has none.
+    pub group: CompactString,
     /// The scheduler that places the pod.
     pub scheduler_name: CompactString,
     /// Whether scheduling gates hold the pod back.
@@ -100,10 +101,10 @@ struct Spec {
     node_selector: Labels,
     affinity: Affinity,
     tolerations: Box<[Toleration]>,
-    topology_spread_constraints: Vec<Spread>,
-    volumes: Vec<Volume>,
+    topology_spread_constraints: Box<[SpreadConstraint]>,
     resource_claims: Vec<IgnoredAny>,
-    scheduling_group: Option<IgnoredAny>,
+    scheduling_group: Option<SchedulingGroup>,
+    preemption_policy: CompactString,
     scheduling_gates: Vec<IgnoredAny>,
     scheduler_name: CompactString,
     priority: i32,
@@ -112,6 +113,7 @@ struct Spec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
+    image: ImageName,
     resources: Requirements,
     restart_policy: CompactString,
     ports: Vec<Port>,
@@ -131,28 +133,14 @@ struct Port {
 #[serde(default, rename_all = "camelCase")]
 struct Affinity {
     node_affinity: Option<Box<NodeAffinity>>,
-    pod_affinity: PodAffinity,
-    pod_anti_affinity: PodAffinity,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PodAffinity {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: Vec<IgnoredAny>,
+    pod_affinity: PodTerms,
+    pod_anti_affinity: PodTerms,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spread {
-    when_unsatisfiable: CompactString,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Volume {
-    persistent_volume_claim: Option<IgnoredAny>,
-    ephemeral: Option<IgnoredAny>,
+struct SchedulingGroup {
+    pod_group_name: CompactString,
 }
 
 impl Spec {
@@ -175,16 +163,7 @@ impl Spec {
     }
 
     fn constraints(&self) -> Box<[Constraint]> {
-        let hard = |spread: &Spread| spread.when_unsatisfiable == "DoNotSchedule";
-        let claimed = |volume: &Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
-        let present = [
-            (Constraint::PodAffinity, !self.affinity.pod_affinity.required.is_empty()),
-            (Constraint::PodAntiAffinity, !self.affinity.pod_anti_affinity.required.is_empty()),
-            (Constraint::TopologySpread, self.topology_spread_constraints.iter().any(hard)),
-            (Constraint::VolumeClaim, self.volumes.iter().any(claimed)),
-            (Constraint::ResourceClaim, !self.resource_claims.is_empty()),
-            (Constraint::SchedulingGroup, self.scheduling_group.is_some()),
-        ];
+        let present = [(Constraint::ResourceClaim, !self.resource_claims.is_empty())];
         present.into_iter().filter_map(|(constraint, present)| present.then_some(constraint)).collect()
     }
 }
@@ -207,10 +186,20 @@ impl From<Spec> for PodNeeds {
             qos_class: resources.qos_class(),
             host_ports: spec.host_ports(),
             constraints: spec.constraints(),
+            images: spec.containers().map(|(_, container)| container.image).collect(),
+            pod_affinity: Some(PodAffinity {
+                near: spec.affinity.pod_affinity,
+                apart: spec.affinity.pod_anti_affinity,
+            })
+            .filter(|affinity| *affinity != PodAffinity::default())
+            .map(Arc::new),
+            spread: spec.topology_spread_constraints,
             node_selector: spec.node_selector,
             node_affinity: spec.affinity.node_affinity,
             tolerations: spec.tolerations,
             priority: spec.priority,
+            never_preempts: spec.preemption_policy == "Never",
+            group: spec.scheduling_group.unwrap_or_default().pod_group_name,
             scheduler_name: spec.scheduler_name,
             gated: !spec.scheduling_gates.is_empty(),
         }

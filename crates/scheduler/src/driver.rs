@@ -1,29 +1,49 @@
 //! Feeds the planner from the caches, and makes its writes, many at a time.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compact_str::CompactString;
 use keelson_client::{Client, Patch, Resource};
 use keelson_primitives::time;
-use keelson_reconcile::views::{NodeView, PodView};
-use keelson_reconcile::{Backoff, Caches, ObjectRef, Recorder};
+use keelson_reconcile::views::{BudgetView, NodeView, PodGroupView, PodView};
+use keelson_reconcile::{Backoff, Cache, Caches, MetaCache, ObjectRef, Recorder, View};
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::SCHEDULER_NAME;
+use crate::config::Config;
 use crate::planner::{Action, Planner};
+use crate::selectors;
 
 /// Enough to fill the server's group commits, and few enough that an urgent pod soon gets its turn.
 const WRITES_IN_FLIGHT: usize = 128;
-const RETRY: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(10) };
 /// While nodes keep changing, the explanations of waiting pods are rewritten at most this often.
 const EXPLANATION_DELAY: Duration = Duration::from_secs(1);
 
-enum Change {
-    Node(Option<Arc<NodeView>>, Option<Arc<NodeView>>),
-    Pod(Option<Arc<PodView>>, Option<Arc<PodView>>),
+type Change = Box<dyn FnOnce(&mut Planner) + Send>;
+
+/// Takes the old and the new state of an object.
+type Handler<V> = fn(&mut Planner, Option<&Arc<V>>, Option<&Arc<V>>);
+
+/// Carries the changes in several caches to the planner.
+pub struct Feed {
+    sender: mpsc::UnboundedSender<Change>,
+    caches: Vec<MetaCache>,
+}
+
+impl Feed {
+    /// No pod is placed until `apply` has had every object of the cache.
+    pub fn follow<V: View>(&mut self, cache: Cache<V>, apply: Handler<V>) {
+        let sender = self.sender.clone();
+        cache.subscribe(move |old, new| {
+            let (old, new) = (old.cloned(), new.cloned());
+            _ = sender.send(Box::new(move |planner| apply(planner, old.as_ref(), new.as_ref())));
+        });
+        self.caches.push(MetaCache::clone(&cache));
+    }
 }
 
 enum Deadline {
@@ -31,65 +51,79 @@ enum Deadline {
     RefreshExplanations,
 }
 
-/// Places the pods whose `schedulerName` is `default-scheduler`, until `stop`.
-pub async fn run(client: Client, caches: &Caches, stop: CancellationToken) {
-    let (nodes, pods) = (caches.get::<NodeView>(), caches.get::<PodView>());
-    let (node_sender, changes) = mpsc::unbounded_channel();
-    let pod_sender = node_sender.clone();
-    nodes.subscribe(move |old, new| _ = node_sender.send(Change::Node(old.cloned(), new.cloned())));
-    pods.subscribe(move |old, new| _ = pod_sender.send(Change::Pod(old.cloned(), new.cloned())));
-    let writer = Writer { recorder: Recorder::new(client.clone(), SCHEDULER_NAME, ""), client };
+/// Places the pods whose `schedulerName` is that of one of the profiles, until `stop`.
+pub async fn run(config: Config, client: Client, caches: &Caches, stop: CancellationToken) {
+    let mut planner = Planner::new(&config, fastrand::u64(..));
+    let (sender, changes) = mpsc::unbounded_channel();
+    let mut feed = Feed { sender, caches: Vec::new() };
+    feed.follow(caches.get::<NodeView>(), Planner::node_changed);
+    feed.follow(caches.get::<PodView>(), Planner::pod_changed);
+    feed.follow(caches.get::<BudgetView>(), Planner::budget_changed);
+    if config.feature_gates.enabled("GenericWorkload") {
+        feed.follow(caches.get::<PodGroupView>(), Planner::group_changed);
+    }
+    selectors::plug_in(&mut feed, caches);
+    crate::volumes::plug_in(&mut planner, &mut feed, caches);
+    let recorder = |name: &CompactString| (name.clone(), Recorder::new(client.clone(), name, ""));
+    let writer = Writer { recorders: config.profiles.iter().map(|profile| recorder(&profile.name)).collect(), client };
     stop.run_until_cancelled(async {
         // A node looks emptier than it is until every pod is known.
-        nodes.synced().await;
-        pods.synced().await;
-        schedule(Arc::new(writer), changes).await;
+        for cache in &feed.caches {
+            cache.synced().await;
+        }
+        schedule(planner, Arc::new(writer), config.retry, changes).await;
     })
     .await;
 }
 
-async fn schedule(writer: Arc<Writer>, mut changes: mpsc::UnboundedReceiver<Change>) {
-    let mut planner = Planner::new(fastrand::u64(..));
-    let (mut writes, mut deadlines) = (JoinSet::new(), JoinSet::new());
+async fn schedule(
+    mut planner: Planner,
+    writer: Arc<Writer>,
+    retry: Backoff,
+    mut changes: mpsc::UnboundedReceiver<Change>,
+) {
+    // A bind that must first wait for something takes no turn from the others.
+    let (mut writes, mut slow_writes, mut deadlines) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
     let mut refresh_due = false;
     loop {
         while let Ok(change) = changes.try_recv() {
-            apply(&mut planner, change);
+            change(&mut planner);
         }
         while writes.len() < WRITES_IN_FLIGHT
             && let Some(action) = planner.next_action()
         {
-            writes.spawn(writer.clone().perform(action));
+            let is_slow = matches!(&action, Action::Bind { before, .. } if !before.is_empty());
+            let tasks = if is_slow { &mut slow_writes } else { &mut writes };
+            tasks.spawn(writer.clone().perform(action));
         }
         if planner.has_outdated_explanations() && !refresh_due {
             refresh_due = true;
             deadlines.spawn(after(EXPLANATION_DELAY, Deadline::RefreshExplanations));
         }
-        tokio::select! {
-            Some(change) = changes.recv() => apply(&mut planner, change),
-            Some(outcome) = writes.join_next() => {
-                if let Ok(Err(failed)) = outcome
-                    && let Some(failures) = planner.count_failure(&failed.pod().meta.uid)
-                {
-                    deadlines.spawn(after(RETRY.delay(failures), Deadline::Retry(failed)));
-                }
+        let outcome = tokio::select! {
+            Some(change) = changes.recv() => {
+                change(&mut planner);
+                continue;
             }
-            Some(Ok(deadline)) = deadlines.join_next() => match deadline {
-                Deadline::Retry(failed) => planner.retry(&failed),
-                Deadline::RefreshExplanations => {
-                    refresh_due = false;
-                    planner.refresh_explanations();
+            Some(Ok(deadline)) = deadlines.join_next() => {
+                match deadline {
+                    Deadline::Retry(failed) => planner.retry(&failed),
+                    Deadline::RefreshExplanations => {
+                        refresh_due = false;
+                        planner.refresh_explanations();
+                    }
                 }
-            },
+                continue;
+            }
+            Some(outcome) = writes.join_next() => outcome,
+            Some(outcome) = slow_writes.join_next() => outcome,
             else => return,
+        };
+        if let Ok(Err(failed)) = outcome
+            && let Some(failures) = planner.count_failure(&failed)
+        {
+            deadlines.spawn(after(retry.delay(failures), Deadline::Retry(failed)));
         }
-    }
-}
-
-fn apply(planner: &mut Planner, change: Change) {
-    match change {
-        Change::Node(old, new) => planner.node_changed(old.as_ref(), new.as_ref()),
-        Change::Pod(old, new) => planner.pod_changed(old.as_ref(), new.as_ref()),
     }
 }
 
@@ -100,23 +134,41 @@ async fn after(delay: Duration, deadline: Deadline) -> Deadline {
 
 struct Writer {
     client: Client,
-    recorder: Recorder,
+    /// An event's source is the name of the pod's profile.
+    recorders: HashMap<CompactString, Recorder>,
 }
 
 impl Writer {
     /// Gives the action back if it failed.
     async fn perform(self: Arc<Self>, action: Action) -> Result<(), Action> {
         let outcome = match &action {
-            Action::Bind { pod, node } => self.bind(pod, node).await,
-            Action::Explain { pod, message } => self.explain(pod, message).await,
+            Action::Bind { pod, node, before } => {
+                for step in before {
+                    if let Err(message) = step.run(&self.client).await {
+                        self.warn(pod, &message);
+                        return Err(action);
+                    }
+                }
+                self.bind(pod, node).await
+            }
+            Action::Explain { pod, message, nominated } => self.explain(pod, message, nominated.as_deref()).await,
+            Action::Chore(chore) => {
+                chore.perform(&self.client, self.recorders.get(&chore.pod.needs.scheduler_name)).await
+            }
         };
         let Err(error) = outcome else { return Ok(()) };
         let pod = action.pod();
         tracing::debug!(pod = %pod.meta.key(), %error, "a scheduling write failed");
         if matches!(action, Action::Bind { .. }) && !error.is_not_found() && !error.is_conflict() {
-            self.recorder.warning(ObjectRef::of(pod), "FailedScheduling", format!("Binding rejected: {error}"));
+            self.warn(pod, &format!("Binding rejected: {error}"));
         }
         Err(action)
+    }
+
+    fn warn(&self, pod: &PodView, message: &str) {
+        if let Some(recorder) = self.recorders.get(&pod.needs.scheduler_name) {
+            recorder.warning(ObjectRef::of(pod), "FailedScheduling", message);
+        }
     }
 
     async fn bind(&self, pod: &PodView, node: &str) -> keelson_client::Result<()> {
@@ -128,15 +180,13 @@ impl Writer {
             "target": {"kind": "Node", "name": node},
         });
         self.client.api(&Resource::PODS, &meta.namespace).subresource("binding").post(&meta.name, &binding).await?;
-        self.recorder.normal(
-            ObjectRef::of(pod),
-            "Scheduled",
-            format!("Successfully assigned {} to {node}", meta.key()),
-        );
+        if let Some(recorder) = self.recorders.get(&pod.needs.scheduler_name) {
+            recorder.normal(ObjectRef::of(pod), "Scheduled", format!("Successfully assigned {} to {node}", meta.key()));
+        }
         Ok(())
     }
 
-    async fn explain(&self, pod: &PodView, message: &str) -> keelson_client::Result<()> {
+    async fn explain(&self, pod: &PodView, message: &str, nominated: Option<&str>) -> keelson_client::Result<()> {
         let meta = &pod.meta;
         let mut condition =
             json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
@@ -146,10 +196,11 @@ impl Writer {
         }
         // The version keeps a late explanation from landing on a pod that has since been bound.
         let metadata = json!({"resourceVersion": meta.resource_version.to_string()});
-        let patch = json!({"metadata": metadata, "status": {"conditions": [condition]}});
+        let patch =
+            json!({"metadata": metadata, "status": {"conditions": [condition], "nominatedNodeName": nominated}});
         let status = self.client.api(&Resource::PODS, &meta.namespace).subresource("status");
         status.patch(&meta.name, Patch::Strategic, &patch).await?;
-        self.recorder.warning(ObjectRef::of(pod), "FailedScheduling", message);
+        self.warn(pod, message);
         Ok(())
     }
 }

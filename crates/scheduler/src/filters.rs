@@ -1,101 +1,93 @@
-//! The rules that keep a pod off a node. Tools match on these messages, so they are upstream's.
+//! The rules that keep a pod off a node, as far as they depend on that node alone.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
 use keelson_rules::{Constraint, PodNeeds, Taint, TaintEffect};
 
 use crate::node::Node;
+use crate::plugin::{Plugin, Rejection, Verdict};
+use crate::profile::Profile;
 
-/// Returns whether the node passes. One that fails adds its reasons to the list, if there is a list.
-type Filter = fn(&PodNeeds, Node, &mut Reasons) -> bool;
+/// The effects that keep new pods away.
+pub const REPELLING: &[TaintEffect] = &[TaintEffect::NoSchedule, TaintEffect::NoExecute];
 
-/// A node is reported under the first filter that it fails.
-const FILTERS: [Filter; 5] = [not_cordoned, taints_tolerated, selected, ports_free, resources_fit];
+type Filter = fn(&PodNeeds, Node, &Profile) -> Verdict;
 
-/// How many nodes fail for each reason. Only gathered once a pod is known to fit nowhere.
-struct Reasons(Option<HashMap<Cow<'static, str>, usize>>);
+/// A node is reported under the first filter that it fails. `NodeName` has no entry: a waiting pod names no node.
+const FILTERS: [(Plugin, Filter); 5] = [
+    (Plugin::NodeUnschedulable, not_cordoned),
+    (Plugin::TaintToleration, taints_tolerated),
+    (Plugin::NodeAffinity, selected),
+    (Plugin::NodePorts, ports_free),
+    (Plugin::NodeResourcesFit, resources_fit),
+];
 
-impl Reasons {
-    fn add(&mut self, reason: impl FnOnce() -> Cow<'static, str>) {
-        if let Some(counts) = &mut self.0 {
-            *counts.entry(reason()).or_default() += 1;
-        }
+/// Whether the node, seen by itself, can take the pod.
+pub fn check(pod: &PodNeeds, node: Node, profile: &Profile) -> Verdict {
+    if named_nodes(pod, profile).is_some_and(|mut names| !names.any(|name| name == node.view.meta.name)) {
+        return Err(Rejection::unresolvable(Plugin::NodeAffinity, "node(s) didn't satisfy plugin(s) [NodeAffinity]"));
     }
-
-    fn require(&mut self, passed: bool, otherwise: &'static str) -> bool {
-        if !passed {
-            self.add(|| otherwise.into());
-        }
-        passed
-    }
+    let mut filters = FILTERS.iter().filter(|(plugin, _)| profile.filters(*plugin));
+    filters.try_for_each(|(_, filter)| filter(pod, node, profile))
 }
 
-/// Whether the pod may go to the node.
-pub fn fits(pod: &PodNeeds, node: Node) -> bool {
-    pod.constraints.is_empty() && passes(pod, node, &mut Reasons(None))
+/// The only nodes that need a look, if the pod asks for nodes by name as a DaemonSet's does.
+pub fn named_nodes<'a>(pod: &'a PodNeeds, profile: &Profile) -> Option<impl Iterator<Item = &'a str> + use<'a>> {
+    pod.node_affinity.as_ref().filter(|_| profile.filters(Plugin::NodeAffinity))?.named_nodes()
 }
 
-/// Says why the pod fits none of the nodes.
-pub fn explain<'a>(pod: &PodNeeds, nodes: impl Iterator<Item = Node<'a>>) -> String {
-    let mut reasons = Reasons(Some(HashMap::new()));
-    let total = nodes.filter(|node| !pod.constraints.is_empty() || !passes(pod, *node, &mut reasons)).count();
-    if !pod.constraints.is_empty() {
-        let names: Vec<_> = pod.constraints.iter().copied().map(describe).collect();
-        return format!("0/{total} nodes are available: this scheduler does not support {} yet.", names.join(" or "));
-    }
-    if total == 0 {
-        return "no nodes available to schedule pods".into();
-    }
-    let mut counts: Vec<_> = reasons.0.iter().flatten().map(|(reason, count)| format!("{count} {reason}")).collect();
-    counts.sort();
-    format!("0/{total} nodes are available: {}.", counts.join(", "))
+/// Refuses a constraint that no filter checks. Placing its pod anyway would break a promise, so the pod waits.
+pub fn unsupported(pod: &PodNeeds) -> Verdict {
+    pod.constraints.iter().try_for_each(|constraint| {
+        let (plugin, name) = match constraint {
+            Constraint::ResourceClaim => (Plugin::DynamicResources, "resource claims"),
+        };
+        Err(Rejection::unresolvable(plugin, format!("this scheduler does not support {name} yet")))
+    })
 }
 
-fn passes(pod: &PodNeeds, node: Node, reasons: &mut Reasons) -> bool {
-    FILTERS.iter().all(|filter| filter(pod, node, reasons))
+fn require(passed: bool, plugin: Plugin, otherwise: &'static str) -> Verdict {
+    if passed { Ok(()) } else { Err(Rejection::unresolvable(plugin, otherwise)) }
 }
 
-/// Names a constraint that no filter checks. Placing its pod anyway would break a promise, so the pod waits.
-fn describe(constraint: Constraint) -> &'static str {
-    match constraint {
-        Constraint::PodAffinity => "required pod affinity",
-        Constraint::PodAntiAffinity => "required pod anti-affinity",
-        Constraint::TopologySpread => "topology spread constraints with DoNotSchedule",
-        Constraint::VolumeClaim => "persistent volume claims",
-        Constraint::ResourceClaim => "resource claims",
-        Constraint::SchedulingGroup => "scheduling groups",
-    }
-}
-
-fn not_cordoned(pod: &PodNeeds, node: Node, reasons: &mut Reasons) -> bool {
+fn not_cordoned(pod: &PodNeeds, node: Node, _: &Profile) -> Verdict {
     let cordon =
         || Taint { key: "node.kubernetes.io/unschedulable".into(), value: "".into(), effect: TaintEffect::NoSchedule };
-    reasons.require(!node.view.spec.unschedulable || pod.tolerates(&cordon()), "node(s) were unschedulable")
+    let passed = !node.view.spec.unschedulable || pod.tolerates(&cordon());
+    require(passed, Plugin::NodeUnschedulable, "node(s) were unschedulable")
 }
 
-fn taints_tolerated(pod: &PodNeeds, node: Node, reasons: &mut Reasons) -> bool {
-    let mut repelling = pod.untolerated(&node.view.spec.taints, &[TaintEffect::NoSchedule, TaintEffect::NoExecute]);
-    reasons.require(repelling.next().is_none(), "node(s) had untolerated taint(s)")
+fn taints_tolerated(pod: &PodNeeds, node: Node, _: &Profile) -> Verdict {
+    let passed = pod.untolerated(&node.view.spec.taints, REPELLING).next().is_none();
+    require(passed, Plugin::TaintToleration, "node(s) had untolerated taint(s)")
 }
 
-fn selected(pod: &PodNeeds, node: Node, reasons: &mut Reasons) -> bool {
-    let meta = &node.view.meta;
-    reasons.require(pod.matches_node(&meta.name, &meta.labels), "node(s) didn't match Pod's node affinity/selector")
+fn selected(pod: &PodNeeds, node: Node, profile: &Profile) -> Verdict {
+    let (name, labels) = (&node.view.meta.name, &node.view.meta.labels);
+    let allowed = profile.added_affinity.as_ref().is_none_or(|affinity| affinity.allows(name, labels));
+    require(allowed, Plugin::NodeAffinity, "node(s) didn't match scheduler-enforced node affinity")?;
+    require(pod.matches_node(name, labels), Plugin::NodeAffinity, "node(s) didn't match Pod's node affinity/selector")
 }
 
-fn ports_free(pod: &PodNeeds, node: Node, reasons: &mut Reasons) -> bool {
-    reasons
-        .require(!pod.ports_conflict(&node.usage.ports), "node(s) didn't have free ports for the requested pod ports")
-}
-
-fn resources_fit(pod: &PodNeeds, node: Node, reasons: &mut Reasons) -> bool {
-    let mut fits = true;
-    for resource in pod.requests.shortfalls(&node.usage.requested, &node.view.status.allocatable) {
-        reasons.add(|| {
-            if resource == "pods" { "Too many pods".into() } else { format!("Insufficient {resource}").into() }
-        });
-        fits = false;
+fn ports_free(pod: &PodNeeds, node: Node, _: &Profile) -> Verdict {
+    if pod.ports_conflict(&node.usage.ports) {
+        return Err(Rejection::resolvable(
+            Plugin::NodePorts,
+            "node(s) didn't have free ports for the requested pod ports",
+        ));
     }
-    fits
+    Ok(())
+}
+
+fn resources_fit(pod: &PodNeeds, node: Node, profile: &Profile) -> Verdict {
+    let allocatable = &node.view.status.allocatable;
+    let (mut reasons, mut resolvable) = (Vec::new(), true);
+    for resource in pod.requests.shortfalls(&node.usage.requested, allocatable).filter(|name| !profile.ignores(name)) {
+        resolvable &= resource == "pods" || pod.requests.get(resource) <= allocatable.get(resource);
+        reasons.push(match resource {
+            "pods" => Cow::from("Too many pods"),
+            _ => format!("Insufficient {resource}").into(),
+        });
+    }
+    if reasons.is_empty() { Ok(()) } else { Err(Rejection { plugin: Plugin::NodeResourcesFit, reasons, resolvable }) }
 }

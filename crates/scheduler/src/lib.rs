@@ -1,18 +1,26 @@
 //! Places pods on nodes.
 //!
-//! A pure planner holds the nodes and the waiting pods, and a thin driver connects it to the API. A further rule is
-//! one more entry in the list of filters or of scorers.
+//! A pure planner holds the nodes and the waiting pods, and a thin driver connects it to the API. Rules on one node
+//! are in `filters` and `scores`, rules among pods in `relations`, and rules on other objects are an `Extension`.
 
 mod cluster;
+mod config;
 mod driver;
 mod filters;
 mod node;
 mod planner;
+mod plugin;
+mod profile;
 mod queue;
 mod ranking;
+mod relations;
 mod scores;
+mod selectors;
+mod shape;
+mod volumes;
 
+pub use config::{Config, ConfigError};
 pub use driver::run;
 
-/// The `schedulerName` of the pods that this scheduler places, and the source of its events.
+/// The `schedulerName` of the default profile.
 const SCHEDULER_NAME: &str = "default-scheduler";

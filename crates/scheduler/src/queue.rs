@@ -8,17 +8,26 @@ use std::sync::Arc;
 
 use keelson_primitives::time::Timestamp;
 use keelson_reconcile::views::PodView;
-use keelson_rules::PodNeeds;
+
+use crate::plugin::PluginSet;
+use crate::shape::Shape;
 
 /// A pod's place in line: by priority, then age, then the order of arrival.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(Reverse<i32>, Timestamp, u64);
 
 impl Ticket {
     pub fn new(pod: &PodView, arrival: u64) -> Self {
         Self(Reverse(pod.needs.priority), pod.meta.created, arrival)
     }
+
+    pub fn with_priority(self, priority: i32) -> Self {
+        Self(Reverse(priority), self.1, self.2)
+    }
 }
+
+/// The shape of a set's pods, and the ticket of a pod that must have a set to itself.
+type SetKey = (Shape, Option<Ticket>);
 
 type Line = BTreeMap<Ticket, Arc<PodView>>;
 
@@ -27,6 +36,7 @@ struct Set {
     pods: Line,
     /// Why its pods last fitted nowhere.
     explanation: Arc<str>,
+    rejected_by: PluginSet,
     /// Its key in `Queue::awake`, unless it sleeps.
     awake_as: Option<Ticket>,
 }
@@ -49,7 +59,8 @@ impl Set {
 
 #[derive(Default)]
 pub struct Queue {
-    sets: HashMap<Arc<PodNeeds>, Set>,
+    sets: HashMap<SetKey, Set>,
+    keys: HashMap<Ticket, SetKey>,
     /// The first pod of each set that may fit somewhere.
     awake: Line,
     /// Pods whose status may not give their set's explanation.
@@ -61,38 +72,42 @@ impl Queue {
         self.sets.is_empty()
     }
 
-    /// Adds a pod. Its set wakes, so that the pod gets an explanation that is true now.
-    pub fn insert(&mut self, ticket: Ticket, pod: &Arc<PodView>) {
-        let set = self.sets.entry(pod.needs.clone()).or_default();
+    /// Adds or replaces a pod. Its set wakes, so that the pod gets an explanation that is true now.
+    ///
+    /// A pod is `alone` if others of its shape may fare differently.
+    pub fn insert(&mut self, ticket: Ticket, pod: &Arc<PodView>, alone: bool) {
+        self.remove(ticket);
+        let key = (Shape::of(pod), alone.then_some(ticket));
+        let set = self.sets.entry(key.clone()).or_default();
         set.pods.insert(ticket, pod.clone());
         set.wake(&mut self.awake);
+        self.keys.insert(ticket, key);
         self.untold.insert(ticket, pod.clone());
     }
 
     /// Replaces a pod with a later version of itself.
-    pub fn update(&mut self, ticket: Ticket, old: &PodNeeds, pod: &Arc<PodView>) {
-        match self.sets.get_mut(old) {
+    pub fn update(&mut self, ticket: Ticket, pod: &Arc<PodView>, alone: bool) {
+        let key = (Shape::of(pod), alone.then_some(ticket));
+        match self.sets.get_mut(&key) {
             // Most updates are our own explanations coming back, and must not cost a pass over the nodes.
-            Some(set) if set.awake_as.is_none() && *old == *pod.needs => {
+            Some(set) if set.awake_as.is_none() && set.pods.contains_key(&ticket) => {
                 set.pods.insert(ticket, pod.clone());
                 self.untold.insert(ticket, pod.clone());
             }
-            _ => {
-                self.remove(ticket, old);
-                self.insert(ticket, pod);
-            }
+            _ => self.insert(ticket, pod, alone),
         }
     }
 
-    pub fn remove(&mut self, ticket: Ticket, needs: &PodNeeds) {
+    pub fn remove(&mut self, ticket: Ticket) {
         self.untold.remove(&ticket);
-        let Some(set) = self.sets.get_mut(needs) else { return };
+        let Some(key) = self.keys.remove(&ticket) else { return };
+        let Some(set) = self.sets.get_mut(&key) else { return };
         set.pods.remove(&ticket);
         if set.awake_as == Some(ticket) {
             set.wake(&mut self.awake);
         }
         if set.pods.is_empty() {
-            self.sets.remove(needs);
+            self.sets.remove(&key);
         }
     }
 
@@ -101,9 +116,10 @@ impl Queue {
         self.awake.first_key_value().map(|(ticket, pod)| (*ticket, pod.clone()))
     }
 
-    /// Puts a set to sleep.
-    pub fn park(&mut self, needs: &PodNeeds, explanation: String) {
-        let Some(set) = self.sets.get_mut(needs) else { return };
+    /// Puts a pod's set to sleep.
+    pub fn park(&mut self, ticket: Ticket, explanation: String, rejected_by: PluginSet) {
+        let Some(set) = self.keys.get(&ticket).and_then(|key| self.sets.get_mut(key)) else { return };
+        set.rejected_by = rejected_by;
         set.sleep(&mut self.awake);
         if *set.explanation != explanation {
             set.explanation = explanation.into();
@@ -111,18 +127,21 @@ impl Queue {
         }
     }
 
-    /// Wakes the sleeping sets that `helped` selects.
-    pub fn wake(&mut self, helped: impl Fn(&PodNeeds) -> bool) {
-        let sleeping = self.sets.iter_mut().filter(|(needs, set)| set.awake_as.is_none() && helped(needs));
-        sleeping.for_each(|(_, set)| set.wake(&mut self.awake));
+    /// Wakes the sleeping sets that `helped` selects, given a pod of each and the plugins that rejected it.
+    pub fn wake(&mut self, helped: impl Fn(&PodView, PluginSet) -> bool) {
+        for set in self.sets.values_mut().filter(|set| set.awake_as.is_none()) {
+            if set.pods.values().next().is_some_and(|pod| helped(pod, set.rejected_by)) {
+                set.wake(&mut self.awake);
+            }
+        }
     }
 
-    /// The next pod whose status lacks its explanation. Call it only while every set sleeps.
-    pub fn next_untold(&mut self) -> Option<(Arc<PodView>, Arc<str>)> {
-        std::iter::from_fn(|| self.untold.pop_first()).find_map(|(_, pod)| {
-            let explanation = &self.sets.get(&pod.needs)?.explanation;
+    /// The next pod whose status lacks its explanation, or is not otherwise `current`. Call it only while every set sleeps.
+    pub fn next_untold(&mut self, current: impl Fn(&PodView) -> bool) -> Option<(Arc<PodView>, Arc<str>)> {
+        std::iter::from_fn(|| self.untold.pop_first()).find_map(|(ticket, pod)| {
+            let explanation = &self.sets.get(self.keys.get(&ticket)?)?.explanation;
             let told = pod.unscheduled.as_ref().is_some_and(|condition| condition.message == **explanation);
-            (!told).then(|| (pod, explanation.clone()))
+            (!told || !current(&pod)).then(|| (pod, explanation.clone()))
         })
     }
 }

@@ -1,104 +1,139 @@
-//! How the nodes that fit a pod are compared. The weights are upstream's defaults.
+//! The scores that depend on one node alone. Each gives a mark from 0 to 100, or a measure that is scaled to one.
 
-use keelson_rules::{PodNeeds, TaintEffect};
+use keelson_rules::{ImageName, PodNeeds, TaintEffect};
 
-use crate::node::Node;
+use crate::node::{Node, Slot};
+use crate::plugin::Plugin;
+use crate::profile::{Profile, Strategy};
 
-const FULL_MARKS: i64 = 100;
+pub const FULL_MARKS: i64 = 100;
 
-/// How a measure becomes a mark from 0 to 100.
-#[derive(Clone, Copy, PartialEq)]
-enum Scale {
-    /// It is one already.
-    Absolute,
-    /// The greatest among the fitting nodes gets full marks.
-    MoreIsBetter,
-    /// The greatest among the fitting nodes gets none.
-    LessIsBetter,
+/// Images smaller than this in all are pulled too quickly to matter.
+const NEGLIGIBLE_IMAGE_BYTES: i64 = 23 << 20;
+/// For each container, this much earns full marks.
+const LARGE_IMAGE_BYTES: i64 = 1000 << 20;
+
+/// Measures that mean something only beside those of the other nodes that fit.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Preferences {
+    soft_taints: i64,
+    affinity: i64,
 }
 
-struct Scorer {
-    measure: fn(&PodNeeds, Node) -> i64,
-    scale: Scale,
-    weight: i64,
-}
-
-const SCORERS: [Scorer; 4] = [
-    Scorer { measure: untolerated_preferences, scale: Scale::LessIsBetter, weight: 3 },
-    Scorer { measure: preferred_affinity, scale: Scale::MoreIsBetter, weight: 2 },
-    Scorer { measure: least_allocated, scale: Scale::Absolute, weight: 1 },
-    Scorer { measure: balanced_allocation, scale: Scale::Absolute, weight: 1 },
-];
-
-/// What each scorer measured of one node, or the greatest of that over several nodes.
-#[derive(Clone, Copy, Default)]
-pub struct Measures([i64; SCORERS.len()]);
-
-impl Measures {
-    pub fn of(pod: &PodNeeds, node: Node) -> Self {
-        Self(std::array::from_fn(|i| (SCORERS[i].measure)(pod, node)))
+impl Preferences {
+    pub fn of(pod: &PodNeeds, node: Node, profile: &Profile) -> Self {
+        let meta = &node.view.meta;
+        let affinities = pod.node_affinity.as_deref().into_iter().chain(&profile.added_affinity);
+        Self {
+            soft_taints: pod.untolerated(&node.view.spec.taints, &[TaintEffect::PreferNoSchedule]).count() as i64,
+            affinity: affinities.map(|affinity| affinity.preference(&meta.name, &meta.labels)).sum(),
+        }
     }
 
     pub fn greatest(self, other: Self) -> Self {
-        Self(std::array::from_fn(|i| self.0[i].max(other.0[i])))
+        Self { soft_taints: self.soft_taints.max(other.soft_taints), affinity: self.affinity.max(other.affinity) }
     }
 
-    /// Whether one node's change from `old` to `new` may move these maxima, and with them other nodes' scores.
-    pub fn may_move(&self, old: Self, new: Self) -> bool {
-        (0..SCORERS.len()).any(|i| {
-            let (peak, old, new) = (self.0[i], old.0[i], new.0[i]);
-            SCORERS[i].scale != Scale::Absolute && (new > peak || (old == peak && new < peak))
-        })
+    /// The weighted score among nodes whose greatest measures are `maxima`.
+    pub fn score(self, maxima: Self, profile: &Profile) -> i64 {
+        profile.weight(Plugin::TaintToleration) * (FULL_MARKS - percent(self.soft_taints, maxima.soft_taints))
+            + profile.weight(Plugin::NodeAffinity) * percent(self.affinity, maxima.affinity)
+    }
+}
+
+/// Each of a pod's images, with the share of all nodes that hold it.
+pub struct Images(Vec<(ImageName, f64)>);
+
+impl Images {
+    pub fn of(pod: &PodNeeds, slots: &[Slot]) -> Self {
+        let nodes = || slots.iter().filter_map(|slot| slot.view.as_ref());
+        let total = nodes().count().max(1) as f64;
+        let holders = |image| nodes().filter(|node| node.status.images.size_bytes(image).is_some()).count() as f64;
+        Self(pod.images.iter().map(|image| (*image, holders(*image) / total)).collect())
     }
 
-    /// The node's score among nodes whose greatest measures are `maxima`.
-    pub fn score(&self, maxima: &Self) -> i64 {
-        let mark = |i: usize| {
-            let relative = || (FULL_MARKS * self.0[i]).checked_div(maxima.0[i]).unwrap_or(0);
-            match SCORERS[i].scale {
-                Scale::Absolute => self.0[i],
-                Scale::MoreIsBetter => relative(),
-                Scale::LessIsBetter => FULL_MARKS - relative(),
-            }
+    /// An image that few nodes hold counts for little, lest all its pods crowd onto those.
+    fn locality(&self, node: Node) -> i64 {
+        let held = |image| node.view.status.images.size_bytes(image).unwrap_or(0) as f64;
+        let bytes: f64 = self.0.iter().map(|(image, share)| held(*image) * share).sum();
+        let most = LARGE_IMAGE_BYTES * self.0.len().max(1) as i64;
+        let bytes = (bytes as i64).clamp(NEGLIGIBLE_IMAGE_BYTES, most);
+        percent(bytes - NEGLIGIBLE_IMAGE_BYTES, most - NEGLIGIBLE_IMAGE_BYTES)
+    }
+}
+
+/// The weighted sum of the marks that need no comparison with other nodes.
+pub fn absolute(pod: &PodNeeds, node: Node, images: &Images, profile: &Profile) -> i64 {
+    profile.weight(Plugin::NodeResourcesFit) * allocation(pod, node, profile)
+        + profile.weight(Plugin::NodeResourcesBalancedAllocation) * balance_gained(pod, node, profile)
+        + profile.weight(Plugin::ImageLocality) * images.locality(node)
+}
+
+/// Zero if `whole` is.
+pub fn percent(part: i64, whole: i64) -> i64 {
+    (i128::from(part) * i128::from(FULL_MARKS)).checked_div(whole.into()).unwrap_or(0) as i64
+}
+
+/// What the node has of a resource, unless it has none or the resource is a special one that the pod does not use.
+fn supply(pod: &PodNeeds, node: Node, resource: &str) -> Option<i64> {
+    let relevant = matches!(resource, "cpu" | "memory" | "ephemeral-storage") || pod.requests.get(resource) > 0;
+    Some(node.view.status.allocatable.get(resource)).filter(|supply| relevant && *supply > 0)
+}
+
+/// Marks how full the node would be, by the profile's strategy.
+fn allocation(pod: &PodNeeds, node: Node, profile: &Profile) -> i64 {
+    let (mut sum, mut weights) = (0, 0);
+    for (resource, weight) in &profile.scored_resources {
+        let Some(supply) = supply(pod, node, resource) else { continue };
+        let (used, more) = match resource.as_str() {
+            "cpu" => (node.usage.assumed_milli_cpu, pod.assumed_milli_cpu),
+            "memory" => (node.usage.assumed_memory, pod.assumed_memory),
+            other => (node.usage.requested.get(other), pod.requests.get(other)),
         };
-        (0..SCORERS.len()).map(|i| SCORERS[i].weight * mark(i)).sum()
+        let taken = used.saturating_add(more).clamp(0, supply);
+        let mark = match &profile.strategy {
+            Strategy::Least => percent(supply - taken, supply),
+            Strategy::Most => percent(taken, supply),
+            Strategy::Curve(points) => match interpolate(points, percent(taken, supply)) {
+                // Upstream leaves such a resource out of the mean.
+                0 => continue,
+                mark => mark,
+            },
+        };
+        sum += mark * weight;
+        weights += weight;
+    }
+    let rounding = if matches!(profile.strategy, Strategy::Curve(_)) { weights / 2 } else { 0 };
+    (sum + rounding).checked_div(weights).unwrap_or(0)
+}
+
+fn interpolate(points: &[(i64, i64)], fullness: i64) -> i64 {
+    let next = points.partition_point(|(x, _)| *x < fullness);
+    match (points[..next].last(), points.get(next)) {
+        (Some((x0, y0)), Some((x1, y1))) => y0 + (y1 - y0) * (fullness - x0) / (x1 - x0),
+        (Some((_, y)), None) | (None, Some((_, y))) => *y,
+        (None, None) => 0,
     }
 }
 
-fn untolerated_preferences(pod: &PodNeeds, node: Node) -> i64 {
-    pod.untolerated(&node.view.spec.taints, &[TaintEffect::PreferNoSchedule]).count() as i64
-}
-
-fn preferred_affinity(pod: &PodNeeds, node: Node) -> i64 {
-    let meta = &node.view.meta;
-    pod.node_affinity.as_ref().map_or(0, |affinity| affinity.preference(&meta.name, &meta.labels))
-}
-
-/// Favours the node with the most CPU and memory left.
-fn least_allocated(pod: &PodNeeds, node: Node) -> i64 {
-    let (usage, allocatable) = (node.usage, &node.view.status.allocatable);
-    let cpu = share(usage.assumed_milli_cpu, pod.assumed_milli_cpu, allocatable.milli_cpu);
-    let memory = share(usage.assumed_memory, pod.assumed_memory, allocatable.memory);
-    marks(1.0 - f64::midpoint(cpu, memory))
-}
-
-/// Favours the node whose CPU and memory would be equally full, so that neither is stranded.
-fn balanced_allocation(pod: &PodNeeds, node: Node) -> i64 {
-    // Such a pod changes no balance, and a whole set of them would follow each other to one node.
-    if pod.requests.milli_cpu == 0 && pod.requests.memory == 0 {
+/// Favours the node whose resources the pod would make more equally full, so that none is stranded.
+fn balance_gained(pod: &PodNeeds, node: Node, profile: &Profile) -> i64 {
+    let resources = &profile.balanced_resources;
+    if resources.iter().all(|resource| pod.requests.get(resource) == 0) {
         return 0;
     }
-    let (requested, allocatable) = (&node.usage.requested, &node.view.status.allocatable);
-    let cpu = share(requested.milli_cpu, pod.requests.milli_cpu, allocatable.milli_cpu);
-    let memory = share(requested.memory, pod.requests.memory, allocatable.memory);
-    marks(1.0 - (cpu - memory).abs() / 2.0)
-}
-
-/// How full a resource would be, from 0 to 1.
-fn share(used: i64, more: i64, allocatable: i64) -> f64 {
-    if allocatable > 0 { (used.saturating_add(more) as f64 / allocatable as f64).clamp(0.0, 1.0) } else { 1.0 }
-}
-
-fn marks(fraction: f64) -> i64 {
-    (fraction * FULL_MARKS as f64) as i64
+    let balance = |with_pod: bool| {
+        let shares = resources.iter().filter_map(|resource| {
+            let more = if with_pod { pod.requests.get(resource) } else { 0 };
+            let taken = node.usage.requested.get(resource).saturating_add(more);
+            Some((taken as f64 / supply(pod, node, resource)? as f64).min(1.0))
+        });
+        let count = shares.clone().count().max(1) as f64;
+        let mean = shares.clone().sum::<f64>() / count;
+        let deviation = (shares.map(|share| (share - mean).powi(2)).sum::<f64>() / count).sqrt();
+        ((1.0 - deviation) * FULL_MARKS as f64) as i64
+    };
+    // A balance lies between 50 and 100, and so does this, with 75 for no change.
+    let half = FULL_MARKS / 2;
+    half + (half + balance(true) - balance(false)) / 2
 }

@@ -10,6 +10,7 @@ pub struct Plan {
     pub options: UpOptions,
     /// The node would have run, had Keelson been root.
     pub lacks_root: bool,
+    pub scheduler: keelson_scheduler::Config,
 }
 
 impl Plan {
@@ -20,7 +21,13 @@ impl Plan {
             let all = [(Api, !is_remote), (Controllers, true), (Scheduler, true), (Node, !is_remote && is_root)];
             options.components = all.into_iter().filter_map(|(component, runs)| runs.then_some(component)).collect();
         }
-        let plan = Self { options, lacks_root };
+        let scheduler =
+            options.scheduler_config.as_deref().map(super::scheduler::load).transpose()?.unwrap_or_default();
+        let plan = Self { options, lacks_root, scheduler };
+        ensure!(
+            plan.options.scheduler_config.is_none() || plan.runs(Scheduler),
+            "--scheduler-config has no effect, as --components leaves out scheduler"
+        );
         if is_remote {
             ensure!(!plan.runs(Api), "--kubeconfig names another API server, so --components cannot include api");
             ensure!(!plan.runs(Node), "a node cannot use another API server yet; leave node out of --components");
@@ -74,6 +81,7 @@ mod tests {
             ("--components node,api",                false, Err("needs root")),
             ("--components scheduler",               true,  Err("--kubeconfig")),
             ("--components api --kubeconfig k",      true,  Err("cannot include api")),
+            ("--scheduler-config /absent.yaml",      true,  Err("/absent.yaml")),
             ("--listen 0.0.0.0:6443",                true,  Err("--advertise-address")),
             ("--advertise-address 198.51.100.1",     true,  Err("loopback only")),
         ];

@@ -2,7 +2,7 @@
 
 use compact_str::CompactString;
 use keelson_client::Resource;
-use keelson_rules::{Resources, Taint};
+use keelson_rules::{NodeImages, Resources, Taint};
 use serde::Deserialize;
 
 use crate::{Meta, View};
@@ -33,6 +33,7 @@ pub struct NodeStatus {
     /// What pods may request in all.
     pub allocatable: Resources,
     pub conditions: Vec<NodeCondition>,
+    pub images: NodeImages,
 }
 
 /// One of a node's conditions, without the times that change with each heartbeat.

@@ -1,11 +1,17 @@
 //! Scenarios for the planner, played against an API server in miniature.
 
+mod gangs;
+mod placement;
+mod preemption;
+
 use std::collections::BTreeMap;
 
 use keelson_reconcile::views::{PodPhase, Unscheduled};
 use serde_json::{Value, json};
 
+use super::chore::Task;
 use super::*;
+use crate::SCHEDULER_NAME;
 
 struct World {
     planner: Planner,
@@ -15,7 +21,7 @@ struct World {
 
 impl World {
     fn new() -> Self {
-        Self { planner: Planner::new(1), nodes: BTreeMap::new(), pods: BTreeMap::new() }
+        Self { planner: Planner::new(&Config::default(), 1), nodes: BTreeMap::new(), pods: BTreeMap::new() }
     }
 
     /// Adds or replaces a node. `fields` may hold `labels`, `allocatable`, and those of the spec.
@@ -53,16 +59,28 @@ impl World {
     }
 
     fn apply(&mut self, action: &Action) -> String {
-        let mut pod = PodView::clone(&self.pods[action.pod().meta.name.as_str()]);
+        let subject = match action {
+            Action::Chore(Chore { task: Task::Evict(victim), .. }) => &victim.pod,
+            _ => action.pod(),
+        };
+        let mut pod = PodView::clone(&self.pods[subject.meta.name.as_str()]);
         let line = match action {
             Action::Bind { node, .. } => {
                 pod.node_name = node.clone();
                 format!("{} on {node}", pod.meta.name)
             }
-            Action::Explain { message, .. } => {
+            Action::Explain { message, nominated, .. } => {
+                pod.nominated_node = nominated.clone().map(Box::new);
                 pod.unscheduled =
                     Some(Box::new(Unscheduled { reason: "Unschedulable".into(), message: message.to_string() }));
-                format!("{}: {message}", pod.meta.name)
+                format!("{}: {}", pod.meta.name, message.split(" preemption: ").next().unwrap())
+            }
+            Action::Chore(Chore { task: Task::Evict(_), .. }) => {
+                pod.meta.deletion = Some(pod.meta.created);
+                format!("evict {}", pod.meta.name)
+            }
+            Action::Chore(Chore { task: Task::Report(group, condition), .. }) => {
+                return format!("{} {}={}", group.meta.name, condition.kind, condition.holds);
             }
         };
         self.put(pod);
@@ -110,7 +128,7 @@ fn each_filter_gives_its_reason() {
         (json!({}),                               json!({"nodeSelector": {"disk": "ssd"}}), Some("1 node(s) didn't match Pod's node affinity/selector")),
         (json!({}),                               port(80),  Some("1 node(s) didn't have free ports for the requested pod ports")),
         (json!({}),                               port(81),  None),
-        (json!({}),                               json!({"volumes": [{"persistentVolumeClaim": {}}]}), Some("this scheduler does not support persistent volume claims yet")),
+        (json!({}),                               json!({"resourceClaims": [{}]}), Some("this scheduler does not support resource claims yet")),
         (json!({}),                               json!({"topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}]}), None),
     ];
     for (node, pod, reason) in cases {

@@ -1,0 +1,98 @@
+//! The rules that depend on pods on other nodes, with counts by topology domain that follow each pod's move.
+
+mod affinity;
+mod census;
+mod directory;
+mod spread;
+mod tally;
+
+use std::sync::Arc;
+
+pub use census::{Census, Cohort};
+pub use directory::Directory;
+use keelson_reconcile::views::PodView;
+pub use tally::{Position, Topology};
+
+use crate::node::Slot;
+use crate::plugin::{Plugin, PluginSet, Verdict};
+use crate::profile::Profile;
+
+/// The parts of the cluster that counting reads.
+pub struct Surroundings<'a> {
+    pub slots: &'a [Slot],
+    pub directory: &'a Directory,
+    pub topology: &'a mut Topology,
+}
+
+/// The best of some nodes that these rules cannot tell apart.
+pub struct Candidate {
+    pub slot: usize,
+    /// How many nodes it stands for.
+    pub peers: usize,
+    pub score: i64,
+}
+
+/// How one kind of pod stands to all placed pods. Valid until a node or the directory changes.
+pub struct Relations {
+    pod: Cohort,
+    profile: Arc<Profile>,
+    spread: spread::Spread,
+    affinity: affinity::Affinity,
+}
+
+impl Relations {
+    pub fn new(view: &PodView, profile: Arc<Profile>, census: &Census, around: &mut Surroundings) -> Self {
+        let pod = Cohort::of(view);
+        let spread = spread::Spread::new(view, &profile, around);
+        let affinity = affinity::Affinity::new(&pod, &profile, around);
+        let spreads = spread.tallies().next().is_some();
+        let cohorts = census.cohorts(|namespace| {
+            (spreads && namespace == pod.namespace) || affinity::reaches(&pod, namespace, around.directory)
+        });
+        let mut relations = Self { pod, profile, spread, affinity };
+        for (others, whereabouts) in cohorts {
+            relations.count(others, whereabouts.iter().map(|(slot, pods)| (*slot, *pods)), around);
+        }
+        relations
+    }
+
+    /// Takes note of pods that have come to slots, or with negative numbers have gone.
+    pub fn count(
+        &mut self,
+        others: &Cohort,
+        whereabouts: impl Iterator<Item = (usize, i64)> + Clone,
+        around: &mut Surroundings,
+    ) {
+        if others.namespace == self.pod.namespace {
+            self.spread.count(others, whereabouts.clone());
+        }
+        self.affinity.count(&self.pod, others, whereabouts, &self.profile, around);
+    }
+
+    /// How many positions each node has. It grows when a pod with a new topology key starts to matter.
+    pub fn dimensions(&self) -> usize {
+        self.spread.tallies().chain(self.affinity.tallies()).count()
+    }
+
+    /// Nodes with equal positions get the same verdict and the same marks.
+    pub fn positions(&self, slot: usize) -> Box<[Position]> {
+        self.spread.tallies().chain(self.affinity.tallies()).map(|tally| tally.position(slot)).collect()
+    }
+
+    pub fn check(&self, slot: usize) -> Verdict {
+        self.spread.check(slot).and_then(|()| self.affinity.check(slot))
+    }
+
+    /// Adds the weighted marks of each candidate, which are relative to the others.
+    pub fn score(&self, candidates: &mut [Candidate]) {
+        self.spread.score(candidates, self.profile.weight(Plugin::PodTopologySpread));
+        self.affinity.score(candidates, self.profile.weight(Plugin::InterPodAffinity));
+    }
+}
+
+/// Whether a waiting pod deserves another try now that `other` has come to a node, or else gone.
+pub fn is_helped(pod: &PodView, rejected_by: PluginSet, other: &Cohort, has_come: bool, directory: &Directory) -> bool {
+    (rejected_by.contains(Plugin::PodTopologySpread) && spread::depends_on(pod, other))
+        || (rejected_by.contains(Plugin::InterPodAffinity)
+            && affinity::is_helped(&Cohort::of(pod), other, has_come, directory))
+}
