@@ -12,6 +12,7 @@ use keelson_reconcile::{Cache, Recorder, View};
 use keelson_runtime::Runtime;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::Config;
@@ -34,6 +35,8 @@ pub struct Context {
     pub objects: Objects,
     /// The workers of the pods that the API has, by uid.
     pub workers: Mutex<HashMap<String, Handle>>,
+    /// Asks for a look at whether the Node's status is still true.
+    pub status_due: Arc<Notify>,
     /// Ends every watch.
     pub stop: CancellationToken,
     services: OnceLock<Cache<Service>>,
@@ -54,6 +57,7 @@ impl Context {
             recorder: Recorder::new(client.clone(), "kubelet", &config.name),
             objects: Objects::new(client.clone(), stop.clone()),
             workers: Mutex::default(),
+            status_due: Arc::default(),
             services: OnceLock::new(),
             config,
             machine,

@@ -1,15 +1,15 @@
 //! The Node object and its Lease. An idle node renews the Lease and writes nothing else.
 
-use std::sync::Arc;
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use keelson_client::{Patch, Resource, Result};
-use keelson_primitives::time;
+use keelson_primitives::{JsonExt, time};
 use keelson_reconcile::{Backoff, Cache, Meta, ObjectRef, View};
 use keelson_rules::Taint;
+use keelson_runtime::Image;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
 
 use crate::context::Context;
 use crate::machine::{self, OPERATING_SYSTEM};
@@ -18,6 +18,10 @@ const LEASE_SECONDS: u64 = 40;
 const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(7) };
 /// Failures in a row that are worth a warning, where fewer are a passing outage.
 const LASTING_FAILURE: u32 = 6;
+
+/// The status lists this many of the largest images, each under this many names at most.
+const IMAGES_LISTED: usize = 50;
+const NAMES_LISTED: usize = 5;
 
 /// Type, status, reason and message.
 const CONDITIONS: [[&str; 4]; 4] = [
@@ -93,16 +97,21 @@ pub async fn register(context: &Context) -> Cache<NodeRecord> {
 
 /// Puts the status right whenever it differs from the truth, as after a restart or after the node was thought lost.
 pub async fn keep_status(context: &Context, record: &Cache<NodeRecord>) {
-    let changed = Arc::new(Notify::new());
-    let notify = changed.clone();
+    let notify = context.status_due.clone();
     record.subscribe(move |_, _| notify.notify_one());
     let (name, api) = (&context.config.name, &context.client.api(&Resource::NODES, "").subresource("status"));
     loop {
-        changed.notified().await;
+        context.status_due.notified().await;
         persist("update the node's status", || async move {
             let Some(node) = record.get("", name) else { return Ok(()) };
             let mut wanted = status(context, &node.status);
-            if !contains(&node.status, &wanted) {
+            let images =
+                context.runtime.images().await.inspect_err(|error| tracing::debug!("cannot list images: {error}"));
+            let images = images.ok().map(image_list).filter(|images| images != node.status.items_at("images"));
+            if images.is_some() || !contains(&node.status, &wanted) {
+                if let Some(images) = images {
+                    wanted["images"] = images.into();
+                }
                 wanted["addresses"].as_array_mut().into_iter().for_each(|list| list.push(json!({"$patch": "replace"})));
                 api.patch(name, Patch::Strategic, &json!({"status": wanted})).await?;
             }
@@ -142,6 +151,17 @@ fn status(context: &Context, known: &Value) -> Value {
     })
 }
 
+/// `status.images`, from which the scheduler learns where a pod would need no pull.
+fn image_list(mut images: Vec<Image>) -> Vec<Value> {
+    images.retain(|image| image.size_bytes > 0 && !(image.digests.is_empty() && image.tags.is_empty()));
+    images.sort_by_key(|image| Reverse(image.size_bytes));
+    let entry = |image: &Image| {
+        let names: Vec<_> = image.digests.iter().chain(&image.tags).take(NAMES_LISTED).collect();
+        json!({"names": names, "sizeBytes": image.size_bytes})
+    };
+    images.iter().take(IMAGES_LISTED).map(entry).collect()
+}
+
 /// Whether `whole` has everything that `part` has.
 fn contains(whole: &Value, part: &Value) -> bool {
     match (whole, part) {
@@ -172,6 +192,8 @@ pub async fn renew_lease(context: &Context, record: &Cache<NodeRecord>) {
         })
         .await;
         tokio::time::sleep(Duration::from_secs(LEASE_SECONDS / 4)).await;
+        // Another process may have imported an image, and says nothing of it.
+        context.status_due.notify_one();
     }
 }
 

@@ -39,6 +39,7 @@ pub async fn ensure(context: &Context, pod: &Pod, index: usize) -> Result<Image,
             Ok(image) => {
                 let (took, size) = (began.elapsed(), image.size_bytes);
                 note("Pulled", format!("Successfully pulled image {name:?} in {took:.0?}. Image size: {size} bytes."));
+                context.status_due.notify_one();
                 return Ok(image);
             }
             Err(error) if logins.len() == 0 => return Err(Waiting::new("ErrImagePull", error.to_string())),
