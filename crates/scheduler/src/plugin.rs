@@ -44,6 +44,10 @@ pub struct PluginSet(u32);
 impl PluginSet {
     pub const ALL: Self = Self(u32::MAX);
 
+    pub fn without(self, plugin: Plugin) -> Self {
+        Self(self.0 & !(1 << plugin as u32))
+    }
+
     pub fn contains(self, plugin: Plugin) -> bool {
         self.0 & (1 << plugin as u32) != 0
     }

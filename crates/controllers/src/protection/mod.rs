@@ -1,6 +1,7 @@
-//! Keeps claims, volumes and volume attributes classes from being deleted while in use, by a finalizer on each.
+//! Keeps claims, volumes, their attributes classes and pod groups from being deleted while in use, by a finalizer.
 
 mod guards;
+mod pod_group;
 mod view;
 
 use futures_util::future::BoxFuture;
@@ -12,6 +13,7 @@ use serde_json::Value;
 use crate::Context;
 use crate::writes::unless_gone;
 pub use guards::{AttributesClassGuard, ClaimGuard, VolumeGuard};
+pub use pod_group::start_for_pod_groups;
 
 /// Knows what uses the objects of one resource.
 pub trait Guard: Send + Sync + 'static {

@@ -13,7 +13,7 @@ use super::groups::SCHEDULED;
 use super::preemption::{Harm, Seat, Victim, Within};
 use super::{Action, Planner};
 use crate::node::Node;
-use crate::plugin::PluginSet;
+use crate::plugin::{Plugin, PluginSet};
 use crate::shape::Shape;
 
 /// Where some members would go, and who would have to leave.
@@ -79,11 +79,10 @@ impl Planner {
                 if trial.seats.len() >= request.needed {
                     return trial.seats.into_iter().for_each(|seat| self.commit(seat.pod, seat.node));
                 }
-                let explanation = self.explain_shortfall(&request, &trial);
+                let (explanation, rejected_by) = self.explain_shortfall(&request, &trial);
                 self.preempt_for_group(&request);
                 self.report(key, &waiting[0], GroupCondition::scheduled(false, &explanation));
-                // Any change that helps one member may help the group.
-                (explanation, PluginSet::ALL)
+                (explanation, rejected_by)
             }
         };
         for pending in waiting.iter().filter_map(|pod| self.pending.get(&pod.meta.uid)) {
@@ -204,17 +203,22 @@ impl Planner {
         }
     }
 
-    fn explain_shortfall(&mut self, request: &Request, trial: &Trial) -> String {
-        let (fit, needed, key) = (trial.seats.len(), request.needed, &request.group.topology_key);
-        let shortfall = format!("pod group is unschedulable: only {fit} of {needed} needed pods fit");
+    /// Why too few members fit, and the plugins for whose events the group wakes.
+    fn explain_shortfall(&mut self, request: &Request, trial: &Trial) -> (String, PluginSet) {
         // Seats are in the order of the members.
         let mut seats = trial.seats.iter().peekable();
         let unplaced = request.waiting.iter().find(|pod| seats.next_if(|seat| Arc::ptr_eq(&seat.pod, pod)).is_none());
-        let Some(unplaced) = unplaced.filter(|_| key.is_empty()) else { return format!("{shortfall} in one {key}.") };
         trial.seats.iter().for_each(|seat| _ = self.cluster.assume(&seat.pod, &seat.node));
-        let unfit = self.diagnose(unplaced);
+        let unfit = self.diagnose(unplaced.unwrap_or(&request.waiting[0]));
         trial.seats.iter().rev().for_each(|seat| self.cluster.unassume(&seat.pod, &seat.node));
-        format!("{shortfall}. {}", unfit.message)
+
+        let (fit, needed, key) = (trial.seats.len(), request.needed, &request.group.topology_key);
+        let detail = if key.is_empty() { format!(". {}", unfit.message) } else { format!(" in one {key}.") };
+        // What helps any member may help the group. But nearly every pod's arrival can change a spread.
+        let spreads = unfit.plugins.contains(Plugin::PodTopologySpread)
+            || request.waiting.iter().any(|pod| !pod.needs.spread.is_empty());
+        let plugins = if spreads { PluginSet::ALL } else { PluginSet::ALL.without(Plugin::PodTopologySpread) };
+        (format!("pod group is unschedulable: only {fit} of {needed} needed pods fit{detail}"), plugins)
     }
 
     /// Writes the group's `SCHEDULED` condition, unless it says so already or is true.
