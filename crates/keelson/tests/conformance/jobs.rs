@@ -237,3 +237,12 @@ fn a_success_policy_completes_a_job() {
         becomes(|| job.pods().len(), 0);
     }
 }
+
+#[test]
+fn restarts_count_towards_the_backoff_limit() {
+    let Some(scene) = whole_cluster() else { return };
+    let pod = json!({"restartPolicy": "OnFailure", "containers": [tool("main", &["exit", "1"])]});
+    let job = Job::create(&scene, pod, json!({"backoffLimit": 1}));
+    assert_eq!(job.ends("Failed", "BackoffLimitExceeded")["failed"], 1);
+    becomes(|| job.pods().len(), 0);
+}

@@ -148,6 +148,19 @@ fn status_rules() {
 }
 
 #[test]
+fn a_container_runs_again_if_its_policy_restarts_it() {
+    let refused: &[&str] = &["status.containerStatuses[0].state Forbidden"];
+    let cases = [("Always", 0, &[][..]), ("OnFailure", 1, &[]), ("OnFailure", 0, refused), ("Never", 1, refused)];
+    for (policy, code, faults) in cases {
+        let stored = create(&RESOURCE, with(&pod(), "/spec/restartPolicy", json!(policy)));
+        let status = json!({"containerStatuses": [{"name": "c", "state": {"terminated": {"exitCode": code}}}]});
+        let ended = update(&RESOURCE, &stored, "status", "/status", status);
+        let revival = ("/status/containerStatuses/0/state", json!({"running": {}}), faults);
+        check_updates(&RESOURCE, &ended, "status", &[revival]);
+    }
+}
+
+#[test]
 fn a_pod_is_bound_once_and_then_deleted_gracefully() {
     let mut stored = create(&RESOURCE, pod());
     assert_eq!(RESOURCE.strategy.grace_period_seconds(&stored, Some(10)), Some(0));

@@ -189,13 +189,13 @@ fn validate_no_revival(status: Field, old: &Value) {
                 "OnFailure" => before.int_at("state.terminated.exitCode") != 0,
                 _ => policy == "Always",
             };
-            for now in status.when(!may_restart).each(statuses).filter(|now| now.at("name") == before.at("name")) {
+            for now in status.each(statuses).filter(|now| now.at("name") == before.at("name")) {
                 // Upstream names the place that the container had before.
                 status
                     .field(statuses)
                     .index(index)
                     .field("state")
-                    .when(!now.has("state.terminated"))
+                    .when(!may_restart && !now.has("state.terminated"))
                     .forbidden("may not be transitioned to non-terminated state");
             }
         }
