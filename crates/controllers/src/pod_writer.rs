@@ -7,7 +7,7 @@ use keelson_reconcile::views::PodView;
 use keelson_reconcile::{MetaCache, ObjectRef, Pass, Recorder};
 use serde_json::Value;
 
-use crate::writes::{send_all, slow_start_each, unless_namespace_gone};
+use crate::writes::{send_all, slow_start, unless_namespace_gone};
 
 /// The reason of the event about a pod that could not be created.
 pub const FAILED_CREATE: &str = "FailedCreate";
@@ -29,7 +29,7 @@ impl PodWriter<'_> {
     pub async fn create(&self, count: usize, pod: &(dyn Fn(usize) -> Value + Sync), pass: &mut Pass) -> Result<()> {
         let api = self.client.api(&Resource::PODS, self.namespace);
         let mut result = Ok(());
-        for outcome in slow_start_each(count, |position| api.create(&pod(position))).await {
+        for outcome in slow_start(count, |position| api.create(&pod(position))).await {
             match unless_namespace_gone(outcome) {
                 Ok(None) => {}
                 Ok(Some(reply)) => {

@@ -12,15 +12,10 @@ pub async fn send_all<F: Future<Output = Result<Reply>>>(requests: Vec<F>) -> Ve
     stream::iter(requests).buffered(IN_FLIGHT).collect().await
 }
 
-/// Sends `count` like requests in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
+/// Sends `count` requests, by position, in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
 ///
 /// What refuses one, such as a quota, usually refuses all.
-pub async fn slow_start<T, F: Future<Output = Result<T>>>(count: usize, request: impl Fn() -> F) -> Vec<Result<T>> {
-    slow_start_each(count, move |_| request()).await
-}
-
-/// As [`slow_start`], for requests that differ by their position.
-pub async fn slow_start_each<T, F>(count: usize, request: impl Fn(usize) -> F) -> Vec<Result<T>>
+pub async fn slow_start<T, F>(count: usize, request: impl Fn(usize) -> F) -> Vec<Result<T>>
 where
     F: Future<Output = Result<T>>,
 {
@@ -60,7 +55,7 @@ mod tests {
     async fn slow_start_ends_with_the_batch_that_fails() {
         for (quota, count, sent) in [(0, 10, 1), (1, 10, 3), (3, 10, 7), (7, 10, 10), (500, 500, 500), (5, 0, 0)] {
             let used = Cell::new(0);
-            let request = || async {
+            let request = |_| async {
                 if used.replace(used.get() + 1) < quota { Ok(()) } else { Err(Status::bad_request("quota").into()) }
             };
             assert_eq!(slow_start(count, request).await.len(), sent, "quota {quota}, count {count}");

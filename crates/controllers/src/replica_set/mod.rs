@@ -8,8 +8,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
-use keelson_client::{Client, DeleteOptions, Resource, Result};
-use keelson_primitives::JsonExt;
+use keelson_client::{Client, Result};
 use keelson_reconcile::views::PodView;
 use keelson_reconcile::{
     Controller, Key, MetaCache, ObjectRef, OwnerReference, Pass, Recorder, View, WorkQueue, drive,
@@ -22,11 +21,8 @@ use self::view::{REPLICA_FAILURE, ReplicaSet};
 use crate::Context;
 use crate::condition::{Condition, Truth};
 use crate::ownership::{Dependents, Owner};
+use crate::pod_writer::{FAILED_CREATE, FAILED_DELETE, PodWriter};
 use crate::source::Sourced;
-use crate::writes::{send_all, slow_start, unless_namespace_gone};
-
-const FAILED_CREATE: &str = "FailedCreate";
-const FAILED_DELETE: &str = "FailedDelete";
 
 /// A kind that does what a ReplicaSet does.
 trait Replicator: View {
@@ -102,7 +98,7 @@ where
         let outcome = match plan::plan(set.as_set(), &pods, || self.related_pods(&set), now) {
             Action::Nothing => Ok(()),
             Action::Create(count) => self.create(&set, count, pass).await.map_err(|error| (FAILED_CREATE, error)),
-            Action::Delete(pods) => self.delete(&set, &pods, pass).await.map_err(|error| (FAILED_DELETE, error)),
+            Action::Delete(pods) => self.writer(&set).delete(&pods, pass).await.map_err(|error| (FAILED_DELETE, error)),
             Action::Wait(delay) => {
                 pass.again_after(delay);
                 Ok(())
@@ -122,10 +118,7 @@ where
             }
         }
         if status != set.as_set().status {
-            let mut object = set.for_update()?;
-            object.set_at("status", json!(status));
-            let api = self.client.api(&R::RESOURCE, &key.namespace).subresource("status");
-            pass.wrote(&self.sets.cache, &api.replace(&key.name, &object).await?)?;
+            pass.wrote(&self.sets.cache, &set.replace_status(&self.client, json!(status)).await?)?;
         }
         outcome.map_err(|(_, error)| error)
     }
@@ -140,44 +133,11 @@ impl<R: Replicator> ReplicaSets<R> {
 
     async fn create(&self, set: &R, count: usize, pass: &mut Pass) -> Result<()> {
         let pod = set.as_set().spec.template.pod(&OwnerReference::controller(&R::RESOURCE, set.meta()))?;
-        let api = self.client.api(&Resource::PODS, &set.meta().namespace);
-        let mut result = Ok(());
-        for outcome in slow_start(count, || api.create(&pod)).await {
-            match unless_namespace_gone(outcome) {
-                Ok(None) => {}
-                Ok(Some(reply)) => {
-                    let name = pass.wrote(&self.pods.cache, &reply)?.name;
-                    self.recorder.normal(ObjectRef::of(set), "SuccessfulCreate", format!("Created pod: {name}"));
-                }
-                Err(error) => {
-                    self.recorder.warning(ObjectRef::of(set), FAILED_CREATE, format!("Error creating: {error}"));
-                    result = result.and(Err(error));
-                }
-            }
-        }
-        result
+        self.writer(set).create(count, &|_| pod.clone(), pass).await
     }
 
-    async fn delete(&self, set: &R, pods: &[Arc<PodView>], pass: &mut Pass) -> Result<()> {
-        let api = self.client.api(&Resource::PODS, &set.meta().namespace);
-        let requests = pods.iter().map(|pod| api.delete(&pod.meta.name, &DeleteOptions::with_uid(&pod.meta.uid)));
-        let mut result = Ok(());
-        for (pod, outcome) in pods.iter().zip(send_all(requests.collect()).await) {
-            match outcome {
-                Ok(_) => self.recorder.normal(
-                    ObjectRef::of(set),
-                    "SuccessfulDelete",
-                    format!("Deleted pod: {}", pod.meta.name),
-                ),
-                Err(error) if error.is_not_found() => {}
-                Err(error) => {
-                    self.recorder.warning(ObjectRef::of(set), FAILED_DELETE, format!("Error deleting: {error}"));
-                    result = result.and(Err(error));
-                    continue;
-                }
-            }
-            pass.deleted(&self.pods.cache, &pod.meta);
-        }
-        result
+    fn writer<'a>(&'a self, set: &'a R) -> PodWriter<'a> {
+        let (client, recorder, cache) = (&self.client, &self.recorder, &*self.pods.cache);
+        PodWriter { client, recorder, cache, owner: ObjectRef::of(set), namespace: &set.meta().namespace }
     }
 }

@@ -10,6 +10,7 @@ use keelson_reconcile::View;
 use keelson_reconcile::views::{PodPhase, PodView};
 
 use super::view::{ReplicaSet, Status};
+use crate::availability::Availability;
 
 /// The most pods created or deleted in one pass, so that a change of mind is noticed soon.
 const BURST: usize = 500;
@@ -79,7 +80,7 @@ fn worth(pod: &PodView, crowding: usize, now: Timestamp) -> impl Ord + use<> {
 
 /// The set's status with fresh counts, and how long until a ready pod becomes available.
 pub fn count(set: &ReplicaSet, pods: &[Arc<PodView>], now: Timestamp) -> (Status, Option<Duration>) {
-    let min_ready = SignedDuration::from_secs(set.spec.min_ready_seconds.into());
+    let availability = Availability { min_ready_seconds: set.spec.min_ready_seconds, now };
     let mut status = Status {
         observed_generation: set.meta().generation,
         conditions: set.status.conditions.clone(),
@@ -94,14 +95,9 @@ pub fn count(set: &ReplicaSet, pods: &[Arc<PodView>], now: Timestamp) -> (Status
         }
         status.replicas += 1;
         status.fully_labeled_replicas += i32::from(set.spec.template.labels.is_subset_of(&pod.meta.labels));
-        let Some(ready_since) = pod.ready_since else { continue };
-        status.ready_replicas += 1;
-        let wait = min_ready - now.duration_since(ready_since);
-        if min_ready.is_zero() || !wait.is_positive() {
-            status.available_replicas += 1;
-        } else {
-            next = Some(wait.unsigned_abs().min(next.unwrap_or(Duration::MAX)));
-        }
+        status.ready_replicas += i32::from(pod.is_ready());
+        status.available_replicas += i32::from(availability.holds(pod));
+        next = next.into_iter().chain(availability.wait(pod)).min();
     }
     status.terminating_replicas = Some(terminating);
     (status, next)

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Set, StatefulSets, identity, retention};
 use crate::history::Revision;
-use crate::writes::{send_all, slow_start_each, unless_gone, unless_namespace_gone};
+use crate::writes::{send_all, slow_start, unless_gone, unless_namespace_gone};
 
 /// The writes of one pass over one set.
 pub struct Writer<'a> {
@@ -38,7 +38,7 @@ impl<'a> Writer<'a> {
         for (ordinal, pod) in pods {
             mended = mended.and(self.mend(*ordinal, pod).await);
         }
-        let created = slow_start_each(missing.len(), |at| self.create(missing[at].0, missing[at].1)).await;
+        let created = slow_start(missing.len(), |at| self.create(missing[at].0, missing[at].1)).await;
         // A pod must own its claims before it goes, or a scale-down would leave them behind.
         mended?;
         let deleted = self.delete(unwanted).await;
