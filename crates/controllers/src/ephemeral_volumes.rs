@@ -42,6 +42,7 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
 impl Controller for EphemeralVolumes {
     type Key = Key;
     const NAME: &'static str = "ephemeral-volume";
+    const QUEUE: &'static str = "ephemeral_volume";
 
     fn caches(&self) -> Vec<&MetaCache> {
         vec![&self.pods, &self.claims]

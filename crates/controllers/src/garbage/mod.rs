@@ -45,6 +45,7 @@ struct Collector {
 impl Controller for Collector {
     type Key = Item;
     const NAME: &'static str = "the garbage collector";
+    const QUEUE: &'static str = "garbage_collector_attempt_to_delete";
     const WORKERS: usize = 64;
 
     /// Nothing is queued until the monitors have their lists.
