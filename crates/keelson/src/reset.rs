@@ -20,6 +20,7 @@ pub fn run(data_dir: &DataDir, confirmed: bool) -> Result<()> {
     // Each step finds its work in the data directory, so that goes last, and a failed reset can be run again.
     keelson_runtime::reset(data_dir.path())?;
     keelson_node::reset(data_dir.path())?;
+    keelson_addons::local_storage::reset(data_dir.path())?;
     keelson_network::reset(data_dir.path())?;
     data_dir.remove()?;
     say!("Removed the cluster in {data_dir}.");

@@ -21,3 +21,4 @@ mod worker;
 
 pub use layout::reset;
 pub use node::{Config, Node, StartError};
+pub use volumes::remove_tree;

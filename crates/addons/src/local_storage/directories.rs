@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use keelson_node::remove_tree;
 use keelson_primitives::names::is_dns_subdomain;
 
 /// The folder of all volumes. A path in it follows from a volume's name, and is never taken from its spec.
@@ -34,7 +35,12 @@ pub async fn make(path: PathBuf) -> io::Result<()> {
     tokio::task::spawn_blocking(make).await?
 }
 
+/// A privileged pod can leave a mount in its volume. Nothing is deleted through that.
 pub async fn remove(path: PathBuf) -> io::Result<()> {
-    let removed = tokio::task::spawn_blocking(|| fs::remove_dir_all(path)).await?;
-    removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    tokio::task::spawn_blocking(move || remove_tree(&path)).await?
+}
+
+/// Deletes every volume in the data directory of a stopped node.
+pub fn reset(data_dir: &Path) -> io::Result<()> {
+    remove_tree(&Directories::new(data_dir).0)
 }

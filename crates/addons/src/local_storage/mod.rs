@@ -9,6 +9,7 @@ mod directories;
 mod provisioner;
 
 pub use class::keep_class;
+pub use directories::reset;
 pub use provisioner::provision;
 
 /// The add-on's name.

@@ -76,6 +76,15 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let watcher = binder.clone();
     binder.classes.subscribe(move |_, _| watcher.wake_seekers(|_| true));
     let queue = binder.queue.clone();
+    // A claim that waits for its consumer says which pod that is, once the pod turns out to fit nowhere.
+    context.caches.get::<PodView>().subscribe(move |old, new| {
+        if let Some(pod) =
+            new.filter(|new| new.unscheduled.is_some() && old.is_none_or(|old| old.unscheduled.is_none()))
+        {
+            pod.claims().iter().for_each(|claim| queue.add(Subject::Claim(Key::new(&pod.meta.namespace, &claim.name))));
+        }
+    });
+    let queue = binder.queue.clone();
     Box::pin(drive(binder, queue, context.stop.clone()))
 }
 

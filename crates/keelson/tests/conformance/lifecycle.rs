@@ -41,7 +41,6 @@ pub struct Kind<'a> {
     pub everywhere: String,
     sample: Value,
     distinguish: fn(u8) -> Value,
-    finalizer: Option<&'a str>,
 }
 
 impl<'a> Kind<'a> {
@@ -57,26 +56,12 @@ impl<'a> Kind<'a> {
             false => everywhere.clone(),
         };
         let sample = with(sample, &json!({"apiVersion": api_version, "kind": entry["kind"]}));
-        Self {
-            scene,
-            api_version,
-            resource,
-            collection,
-            everywhere,
-            sample,
-            distinguish: |_| json!({}),
-            finalizer: None,
-        }
+        Self { scene, api_version, resource, collection, everywhere, sample, distinguish: |_| json!({}) }
     }
 
     /// For a kind whose objects must differ in more than the usual name: gives the fields of each one's own.
     pub fn distinguished_by(self, distinguish: fn(u8) -> Value) -> Self {
         Self { distinguish, ..self }
-    }
-
-    /// For a kind that gets a finalizer which only a controller takes off. The test takes it off instead.
-    pub fn protected_by(self, finalizer: &'a str) -> Self {
-        Self { finalizer: Some(finalizer), ..self }
     }
 
     /// The query for this test's objects, narrowed by further label requirements that each start with a comma.
@@ -201,12 +186,6 @@ impl<'a> Kind<'a> {
         // Some kinds orphan their dependents by default, which takes a garbage collector.
         api.call("DELETE", target).json(&json!({"propagationPolicy": "Background"})).send().ok();
         for path in paths {
-            if let (Some(finalizer), Some(held)) = (self.finalizer, api.find(path)) {
-                assert!(held.has("metadata.deletionTimestamp"), "{held}");
-                assert_eq!(held.at("metadata.finalizers"), &json!([finalizer]));
-                let release = r#"{"metadata": {"finalizers": null}}"#;
-                api.call("PATCH", path).body("application/merge-patch+json", release).send();
-            }
             becomes(|| api.call("GET", path).send().code, 404);
         }
         let deletions = events.filter(|event| event["type"] == "DELETED").take(paths.len());

@@ -3,17 +3,16 @@
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
-use crate::fixtures::{api_server, condition};
+use crate::fixtures::{api_server, condition, control_plane};
 use crate::lifecycle::Kind;
 
 const STORAGE: &str = "storage.k8s.io/v1";
 
-/// The whole life of these two is not claimed, as their deletion waits for a controller.
-///
+/// Covers: should run through the lifecycle of a PV and a PVC
 /// Covers: should apply changes to a pv/pvc status
 #[test]
 fn volumes_and_claims() {
-    let scene = api_server();
+    let scene = control_plane();
     // Their classes differ, so that they are never bound.
     let volume = json!({"spec": {
         "storageClassName": "one", "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"},
@@ -23,8 +22,8 @@ fn volumes_and_claims() {
         "storageClassName": "two", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}},
     }});
     let explained = |reason: &str| json!({"status": {"reason": reason, "message": format!("{reason} by a test")}});
-    let volumes = Kind::new(&scene, "v1", "persistentvolumes", volume).protected_by("kubernetes.io/pv-protection");
-    let claims = Kind::new(&scene, "v1", "persistentvolumeclaims", claim).protected_by("kubernetes.io/pvc-protection");
+    let volumes = Kind::new(&scene, "v1", "persistentvolumes", volume);
+    let claims = Kind::new(&scene, "v1", "persistentvolumeclaims", claim);
     for (kind, status) in [(volumes, explained as fn(&str) -> Value), (claims, condition)] {
         let path = kind.lives().create(4, "status");
         let read = scene.api.get(&format!("{path}/status"));
@@ -33,13 +32,11 @@ fn volumes_and_claims() {
     }
 }
 
-/// Not claimed either: deletion waits for a controller.
+/// Covers: should run through the lifecycle of a VolumeAttributesClass
 #[test]
 fn volume_attributes_classes() {
     let sample = json!({"driverName": "test.example.com", "parameters": {"speed": "high"}});
-    Kind::new(&api_server(), STORAGE, "volumeattributesclasses", sample)
-        .protected_by("kubernetes.io/vac-protection")
-        .lives();
+    Kind::new(&control_plane(), STORAGE, "volumeattributesclasses", sample).lives();
 }
 
 /// Covers: should run through the lifecycle of a StorageClass
