@@ -70,8 +70,7 @@ impl World {
         let said = std::iter::from_fn(|| self.0.next_action()).filter_map(|action| match action {
             Action::Bind { pod, node, .. } => Some(format!("{} on {node}", pod.meta.name)),
             Action::Explain { message, .. } => Some(message.to_string()),
-            #[allow(unreachable_patterns, reason = "only binds and explanations matter here")]
-            _ => None,
+            Action::Chore(_) => None,
         });
         let said = said.collect::<Vec<_>>().join("; ");
         assert!(said.contains(expected), "{said}");
