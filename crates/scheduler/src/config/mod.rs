@@ -147,7 +147,9 @@ impl Field<'_> {
         self.require(self.value.is_object() || self.value.is_null(), "must be an object")?;
         let mut names = self.value.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
         match names.find(|name| !known.contains(name)) {
-            Some(name) => Err(self.get(name).error(format!("is not supported; here may stand {}", known.join(", ")))),
+            Some(name) => {
+                Err(self.get(name).error(format!("is not supported; the known fields are {}", known.join(", "))))
+            }
             None => Ok(()),
         }
     }
