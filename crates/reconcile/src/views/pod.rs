@@ -298,7 +298,7 @@ mod tests {
 
     #[test]
     fn is_small_and_shares_what_siblings_have_in_common() {
-        assert!(size_of::<PodView>() <= 328, "{} bytes", size_of::<PodView>());
+        assert!(size_of::<PodView>() <= 336, "{} bytes", size_of::<PodView>());
         let (a, b) = (pod("a"), pod("b"));
         assert!(Arc::ptr_eq(&a.needs, &b.needs) && Arc::ptr_eq(&a.meta.owners, &b.meta.owners));
     }

@@ -30,6 +30,8 @@ struct Request {
     waiting: Vec<Arc<PodView>>,
     /// How many of them must be placed for any to be.
     needed: usize,
+    /// Whether the group has its minimum without them.
+    is_surplus: bool,
     /// The values of the topology key to try; one `None` if any node will do.
     domains: Vec<Option<CompactString>>,
 }
@@ -110,7 +112,8 @@ impl Planner {
             return Err(format!("waiting for minCount pods from a gang to appear: it needs {}", group.min_count));
         }
         let domains = self.domains(&group.topology_key, &placed)?;
-        Ok(Request { group, waiting: waiting.to_vec(), needed, domains })
+        let is_surplus = placed.len() >= group.min_count.max(1);
+        Ok(Request { group, waiting: waiting.to_vec(), needed, is_surplus, domains })
     }
 
     /// The domains that a group may use: that of its placed members, or else all, the fullest first.
@@ -218,7 +221,12 @@ impl Planner {
         let spreads = unfit.plugins.contains(Plugin::PodTopologySpread)
             || request.waiting.iter().any(|pod| !pod.needs.spread.is_empty());
         let plugins = if spreads { PluginSet::ALL } else { PluginSet::ALL.without(Plugin::PodTopologySpread) };
-        (format!("pod group is unschedulable: only {fit} of {needed} needed pods fit{detail}"), plugins)
+        let shortfall = if request.is_surplus {
+            "no further pod of the group fits".into()
+        } else {
+            format!("pod group is unschedulable: only {fit} of {needed} needed pods fit")
+        };
+        (format!("{shortfall}{detail}"), plugins)
     }
 
     /// Writes the group's `SCHEDULED` condition, unless it says so already or is true.

@@ -78,6 +78,8 @@ fn a_waiting_gang_holds_no_room_and_moves_when_it_can() {
     assert_eq!(world.pod("q", ranked("", 2, 0)).run(), "q on a2");
     assert_eq!(world.delete("p").run(), "");
     assert!(world.delete("q").run().ends_with(PLACED));
+    assert_eq!(world.join("g2", "").run(), "");
+    assert!(world.explanation("g2").starts_with("no further pod of the group fits. 0/2 nodes"));
 }
 
 #[test]
