@@ -6,14 +6,19 @@ mod plan;
 mod scale;
 mod stale_target;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
-use keelson_client::{Client, Result};
+use keelson_client::{Client, ListOptions, Resource, Result};
 use keelson_primitives::JsonExt;
 use keelson_reconcile::views::{BudgetStatus, BudgetView, PodView};
-use keelson_reconcile::{Cache, Controller, Key, MetaCache, ObjectRef, Pass, Recorder, View, WorkQueue, drive};
+use keelson_reconcile::{
+    Cache, Controller, Key, MetaCache, MetadataOnly, ObjectRef, Pass, Recorder, View, WorkQueue, drive,
+};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::plan::{Plan, needs_scale};
@@ -28,7 +33,8 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let workloads = scale::WATCHED.map(|resource| context.caches.metadata(&resource, context.stop.clone()));
     let targets = StaleTargets { client: client.clone(), pods: pods.clone() };
     let scales = Scales { client: client.clone(), replica_sets: workloads[0].clone() };
-    let controller = Budgets { client, recorder, budgets, pods, scales };
+    let reader = (context.clients)("system:kube-controller-manager");
+    let controller = Budgets { client, reader, recorder, budgets, pods, scales };
     let (queue, target_queue, stop) = (controller.queue(&workloads), targets.queue(), context.stop.clone());
     Box::pin(async move {
         tokio::join!(drive(controller, queue, stop.clone()), drive(targets, target_queue, stop));
@@ -37,6 +43,8 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
 
 struct Budgets {
     client: Client,
+    /// The identity of the caches, as the controller's own role cannot list pods.
+    reader: Client,
     recorder: Recorder,
     budgets: Cache<BudgetView>,
     pods: Cache<PodView>,
@@ -60,7 +68,12 @@ impl Controller for Budgets {
         let scale = if needs_scale(&budget.spec) { self.scales.total(&pods, pass).await } else { Ok(0) };
         let (why, outcome) = match scale {
             Ok(scale) => {
-                let plan = plan::plan(&budget, &pods, scale, Timestamp::now());
+                let mut plan = plan::plan(&budget, &pods, scale, Timestamp::now());
+                if plan.grants_more_than(&budget.status) {
+                    let live = self.live_pods(&budget).await?;
+                    pods.retain(|pod| live.contains(&pod.meta.uid));
+                    plan = plan::plan(&budget, &pods, scale, Timestamp::now());
+                }
                 plan.recheck.into_iter().for_each(|delay| pass.again_after(delay));
                 if self.write(&budget, &plan.status, pass).await? {
                     self.report(&budget, &pods, &plan);
@@ -114,6 +127,20 @@ impl Budgets {
             });
         }
         queue
+    }
+
+    /// The uids of the covered pods that the server is not deleting. The cache may still show pods that were evicted
+    /// under an earlier budget, or before it first saw them, and `disruptedPods` names neither.
+    async fn live_pods(&self, budget: &BudgetView) -> Result<HashSet<CompactString>> {
+        #[derive(Deserialize)]
+        struct List {
+            items: Option<Vec<MetadataOnly>>,
+        }
+
+        let label_selector = budget.spec.selector.as_ref().map(ToString::to_string).unwrap_or_default();
+        let api = self.reader.api(&Resource::PODS, &budget.meta.namespace).metadata_only();
+        let list: List = api.list(&ListOptions { label_selector, ..ListOptions::default() }).await?.json()?;
+        Ok(list.items.into_iter().flatten().filter(|pod| !pod.meta.is_terminating()).map(|pod| pod.meta.uid).collect())
     }
 
     /// Returns whether there was anything to write.

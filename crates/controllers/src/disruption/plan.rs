@@ -23,6 +23,14 @@ pub struct Plan {
     pub recheck: Option<Duration>,
 }
 
+impl Plan {
+    /// Whether it allows an eviction that the status `before` did not.
+    pub fn grants_more_than(&self, before: &BudgetStatus) -> bool {
+        let is_same_spec = before.observed_generation == self.status.observed_generation;
+        self.status.disruptions_allowed > if is_same_spec { before.disruptions_allowed } else { 0 }
+    }
+}
+
 /// Whether the budget is relative to the replicas that its pods' controllers want.
 pub fn needs_scale(spec: &BudgetSpec) -> bool {
     spec.max_unavailable.is_some() || matches!(spec.min_available, Some(IntOrString::String(_)))
