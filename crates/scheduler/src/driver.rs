@@ -48,6 +48,8 @@ impl Feed {
 
 enum Deadline {
     Retry(Action),
+    /// A bind that seemed to fail has happened, as the cache will show.
+    Bound,
     RefreshExplanations,
 }
 
@@ -108,6 +110,7 @@ async fn schedule(
             Some(Ok(deadline)) = deadlines.join_next() => {
                 match deadline {
                     Deadline::Retry(failed) => planner.retry(&failed),
+                    Deadline::Bound => {}
                     Deadline::RefreshExplanations => {
                         refresh_due = false;
                         planner.refresh_explanations();
@@ -122,7 +125,7 @@ async fn schedule(
         if let Ok(Err(failed)) = outcome
             && let Some(failures) = planner.count_failure(&failed)
         {
-            deadlines.spawn(after(retry.delay(failures), Deadline::Retry(failed)));
+            deadlines.spawn(writer.clone().recover(failed, retry.delay(failures)));
         }
     }
 }
@@ -163,6 +166,21 @@ impl Writer {
             self.warn(pod, &format!("Binding rejected: {error}"));
         }
         Err(action)
+    }
+
+    /// Waits for the retry of a failed write. A bind may only have lost its answer, and however far the cache lags, its
+    /// room must not go to another pod, so the server is asked first.
+    async fn recover(self: Arc<Self>, failed: Action, delay: Duration) -> Deadline {
+        loop {
+            tokio::time::sleep(delay).await;
+            let Action::Bind { pod, .. } = &failed else { return Deadline::Retry(failed) };
+            let reply = self.client.api(&Resource::PODS, &pod.meta.namespace).get(&pod.meta.name).await;
+            match reply.and_then(|reply| reply.json::<PodView>()) {
+                Ok(live) if !live.node_name.is_empty() => return Deadline::Bound,
+                Err(error) if !error.is_not_found() => tracing::debug!(%error, "cannot check on a failed bind"),
+                _ => return Deadline::Retry(failed),
+            }
+        }
     }
 
     fn warn(&self, pod: &PodView, message: &str) {
