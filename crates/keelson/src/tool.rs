@@ -1,7 +1,7 @@
 //! `keelson tool`: the programs of the built-in image, which holds this binary and no shell.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -18,7 +18,7 @@ const LONGEST_REQUEST_BYTES: u64 = 16 << 10;
 
 #[derive(Subcommand)]
 pub enum Tool {
-    /// Answers every HTTP request with a text and the host name, until SIGTERM
+    /// Answers every HTTP request and UDP datagram with a text and the host name, until SIGTERM
     Serve {
         #[arg(long, default_value_t = 8080)]
         port: u16,
@@ -68,12 +68,18 @@ fn serve(port: u16, text: &str) -> Result<()> {
     crate::async_runtime(tokio::runtime::Builder::new_current_thread())?.block_on(async {
         // The first process of a container ignores a signal for which it has no handler.
         let mut terminate = signal(SignalKind::terminate())?;
-        let listener =
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).with_context(|| format!("cannot use port {port}"))?;
+        let (address, in_use) = ((Ipv4Addr::UNSPECIFIED, port), || format!("cannot use port {port}"));
+        let datagrams = UdpSocket::bind(address).with_context(in_use)?;
+        let listener = TcpListener::bind(address).with_context(in_use)?;
         say!("listening on port {port}");
         thread::spawn(move || {
             for connection in listener.incoming().flatten() {
                 thread::spawn(move || answer(&connection, body));
+            }
+        });
+        thread::spawn(move || {
+            while let Ok((_, sender)) = datagrams.recv_from(&mut [0]) {
+                let _ = datagrams.send_to(body.as_bytes(), sender);
             }
         });
         terminate.recv().await;

@@ -1,5 +1,8 @@
 //! What a ReplicationController does with pods.
 
+use std::net::UdpSocket;
+use std::time::Duration;
+
 use keelson_e2e::{Scene, app_template, becomes, fetch, find_condition, server, until};
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
@@ -53,6 +56,11 @@ fn each_replica_serves() {
     for pod in scene.api.ready_pods(&scene.pods_of("web"), 2) {
         let address = format!("{}:8080", pod.str_at("status.podIP")).parse().unwrap();
         assert!(until("an answer", || fetch(address).ok()).contains(pod.name()));
+        let (socket, mut datagram) = (UdpSocket::bind("0.0.0.0:0").unwrap(), [0; 200]);
+        socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+        let length =
+            until("a datagram", || socket.send_to(b"?", address).and_then(|_| socket.recv(&mut datagram)).ok());
+        assert!(String::from_utf8_lossy(&datagram[..length]).contains(pod.name()));
     }
     scene.api.wait_for(&path, |controller| controller.int_at("status.availableReplicas") == 2);
 }

@@ -33,7 +33,8 @@ fn a_node_is_tainted_as_its_conditions_say() {
 #[test]
 fn storage_outlasts_its_users() {
     let mut cluster = cluster();
-    let api = cluster.up(&["--components", "api,controllers"]);
+    // The test sets the volumes' phases itself.
+    let api = cluster.up(&["--components", "api,controllers", "--disable", "persistentvolume-binder"]);
     let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
     let used = "used";
     for name in ["idle", used] {
