@@ -1,4 +1,4 @@
-//! How long the controllers take over everyday work: `cargo bench -p keelson`. The Job needs root.
+//! How long the controllers take over everyday work: `cargo bench --bench controllers`. The Job needs root.
 
 use std::time::{Duration, Instant};
 
