@@ -1,9 +1,12 @@
-//! Tells the binary which commit it is built from.
+//! Tells a release binary which commit it is built from. A debug one does not know, or every commit would rebuild it.
 
 use std::path::Path;
 use std::process::Command;
 
 fn git(arguments: &[&str]) -> Option<String> {
+    if std::env::var("PROFILE").as_deref() != Ok("release") {
+        return None;
+    }
     let output = Command::new("git").env("TZ", "UTC").args(arguments).output().ok()?;
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

@@ -1,0 +1,1 @@
+//! gRPC to the programs that extend Kubernetes.
