@@ -1,4 +1,4 @@
-//! `keelson tool`: the programs of the built-in image, which holds this binary and no shell.
+//! The programs that most tests need: a server, a client, files and exit codes.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -33,6 +33,11 @@ pub enum Tool {
     Write { file: PathBuf, text: String },
     /// Prints the environment
     Env,
+    /// Prints its arguments on one line
+    Echo {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<String>,
+    },
     /// Exits with a code
     Exit { code: u8 },
     /// Fails if it is the first to create a file, and succeeds from then on
@@ -53,6 +58,7 @@ pub fn run(tool: Tool) -> Result<ExitCode> {
             fs::write(&file, text).with_context(|| format!("cannot write {}", file.display()))?
         }
         Tool::Env => env::vars_os().for_each(|(name, value)| say!("{}={}", name.display(), value.display())),
+        Tool::Echo { words } => say!("{}", words.join(" ")),
         Tool::Exit { code } => return Ok(code.into()),
         Tool::FailOnce { marker } if marker.exists() => {}
         Tool::FailOnce { marker } => {
