@@ -1,6 +1,7 @@
 //! What a node asks of a container runtime, in the shape of the Container Runtime Interface.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 
 use crate::error::Result;
+use crate::usage::{ImageFilesystem, SandboxStats};
 
 /// Names a sandbox: 64 hexadecimal digits in the built-in runtime.
 pub type SandboxId = String;
@@ -24,6 +26,8 @@ pub type ContainerId = String;
 pub trait Runtime: Send + Sync {
     /// The scheme of container ids in pod status, as in `keelson://ID`.
     fn name(&self) -> &str;
+    /// What the runtime is and can do, or why it does not answer.
+    async fn info(&self) -> Result<RuntimeInfo>;
 
     /// Makes a pod's namespaces and cgroup. The new network namespace has `lo` up and nothing else.
     async fn run_sandbox(&self, config: SandboxConfig) -> Result<SandboxStatus>;
@@ -31,6 +35,8 @@ pub trait Runtime: Send + Sync {
     async fn stop_sandbox(&self, id: &str) -> Result<()>;
     /// Stops the sandbox and forgets it and its containers. Log files are the caller's to delete.
     async fn remove_sandbox(&self, id: &str) -> Result<()>;
+    /// Changes the limits on all of a sandbox's containers together.
+    async fn update_sandbox(&self, id: &str, resources: Resources) -> Result<()>;
     /// Every sandbox, those of earlier runs included.
     async fn sandboxes(&self) -> Result<Vec<SandboxStatus>>;
 
@@ -42,6 +48,8 @@ pub trait Runtime: Send + Sync {
     async fn stop_container(&self, id: &str, grace: Duration) -> Result<()>;
     /// Kills the container if it runs, and deletes its writable layer and its status.
     async fn remove_container(&self, id: &str) -> Result<()>;
+    /// Changes a running container's limits.
+    async fn update_container(&self, id: &str, resources: Resources) -> Result<()>;
     /// One container's status, or [`Error::NotFound`](crate::Error::NotFound).
     async fn container(&self, id: &str) -> Result<ContainerStatus>;
     /// The containers of one sandbox, or of all.
@@ -55,6 +63,15 @@ pub trait Runtime: Send + Sync {
     /// Runs a command and collects its output. Past `timeout` it is killed, with
     /// [`Error::TimedOut`](crate::Error::TimedOut).
     async fn exec_sync(&self, id: &str, command: Vec<String>, timeout: Option<Duration>) -> Result<ExecOutput>;
+    /// Joins a container's own streams, until its output ends. Dropping the future detaches.
+    async fn attach(&self, id: &str, request: Attach) -> Result<()>;
+    /// Connects to a TCP port on a sandbox's loopback address.
+    async fn port_forward(&self, sandbox: &str, port: u16) -> Result<Box<dyn Duplex>>;
+
+    /// What each ready sandbox and its running containers use now. `disk` also measures writable layers, which is slow.
+    async fn stats(&self, disk: bool) -> Result<Vec<SandboxStats>>;
+    /// Where images are kept, and how much they take.
+    async fn image_filesystem(&self) -> Result<ImageFilesystem>;
 
     /// The image with this name or id, if the node has it.
     async fn image(&self, reference: &str) -> Result<Option<Image>>;
@@ -64,6 +81,26 @@ pub trait Runtime: Send + Sync {
     async fn images(&self) -> Result<Vec<Image>>;
     /// Removes a name, or an image by id. Containers that use the image keep running.
     async fn remove_image(&self, reference: &str) -> Result<()>;
+}
+
+/// A runtime's account of itself.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct RuntimeInfo {
+    pub version: String,
+    /// Why pods cannot run, if they cannot.
+    pub not_ready: Option<String>,
+    /// Whether the runtime gives sandboxes their addresses, as CRI runtimes do. If not, the node does.
+    pub owns_network: bool,
+    /// The default one has the empty name.
+    pub handlers: Vec<Handler>,
+}
+
+/// A way to run a pod, which a RuntimeClass names.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Handler {
+    pub name: String,
+    pub recursive_read_only: bool,
+    pub user_namespaces: bool,
 }
 
 /// A change that the caller did not ask for, or did not wait for.
@@ -89,7 +126,24 @@ pub struct SandboxMetadata {
 pub enum PidMode {
     #[default]
     Container,
+    Pod,
     Host,
+}
+
+/// A pod's quality of service, which decides where its cgroup goes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Qos {
+    #[default]
+    Guaranteed,
+    Burstable,
+    BestEffort,
+}
+
+/// The host's ids that a user namespace's users and groups are, counted from its root.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdRange {
+    pub first: u32,
+    pub count: u32,
 }
 
 /// What a pod's containers share.
@@ -102,6 +156,11 @@ pub struct SandboxConfig {
     pub host_network: bool,
     pub host_ipc: bool,
     pub pid: PidMode,
+    /// Gives the pod a user namespace.
+    pub user_namespace: Option<IdRange>,
+    /// Empty for the default.
+    pub handler: String,
+    pub qos: Qos,
     /// Namespaced kernel parameters, by dotted name.
     pub sysctls: BTreeMap<String, String>,
     /// Limits on all the containers together.
@@ -120,11 +179,13 @@ pub struct SandboxStatus {
     pub created_at: Timestamp,
     /// The network namespace, while the sandbox is ready and has one of its own.
     pub netns: Option<PathBuf>,
+    /// Empty unless the runtime [owns the network](RuntimeInfo::owns_network).
+    pub addresses: Vec<IpAddr>,
     pub annotations: BTreeMap<String, String>,
 }
 
 /// Cgroup settings; `None` leaves one unlimited.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Resources {
     /// Relative weight in cgroup v1's unit, 1,024 to a core.
@@ -133,6 +194,11 @@ pub struct Resources {
     pub cpu_quota_micros: Option<u64>,
     /// Swap is denied along with it.
     pub memory_limit_bytes: Option<u64>,
+    pub pids_limit: Option<u64>,
+    /// Bytes allowed, by page size in bytes.
+    pub hugepage_limits: BTreeMap<u64, u64>,
+    /// Further cgroup v2 files and their values, such as `memory.min`.
+    pub unified: BTreeMap<String, String>,
 }
 
 /// Which way later mounts cross a bind mount.
@@ -150,7 +216,21 @@ pub struct Mount {
     pub host_path: PathBuf,
     pub container_path: PathBuf,
     pub read_only: bool,
+    /// Makes the mounts below it read-only too.
+    pub recursive_read_only: bool,
     pub propagation: Propagation,
+    /// Shows an image, read-only, instead of `host_path`.
+    pub image: Option<ImageSource>,
+    /// Gives the files the container's SELinux label.
+    pub relabel: bool,
+}
+
+/// The files of an image that the node has.
+#[derive(Debug, Clone, Default)]
+pub struct ImageSource {
+    pub id: String,
+    /// A directory in it, or empty for its root.
+    pub sub_path: String,
 }
 
 /// A system call filter.
@@ -160,6 +240,27 @@ pub enum Seccomp {
     Unconfined,
     RuntimeDefault,
     Localhost(PathBuf),
+}
+
+/// An AppArmor profile.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum AppArmor {
+    /// The runtime's default where the host has AppArmor, and otherwise none.
+    #[default]
+    Unset,
+    Unconfined,
+    RuntimeDefault,
+    Localhost(String),
+}
+
+/// The parts of an SELinux label; an empty one is the runtime's to choose.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SeLinux {
+    pub user: String,
+    pub role: String,
+    pub r#type: String,
+    pub level: String,
 }
 
 /// Who a container runs as, and what it may do.
@@ -182,6 +283,8 @@ pub struct Security {
     /// Leaves `/proc` and `/sys` without their masked and read-only paths.
     pub unmasked_proc: bool,
     pub seccomp: Seccomp,
+    pub app_armor: AppArmor,
+    pub se_linux: Option<SeLinux>,
 }
 
 /// A container to create.
@@ -204,6 +307,10 @@ pub struct ContainerConfig {
     pub log_path: PathBuf,
     /// Keeps standard input open, where it would be `/dev/null`.
     pub stdin: bool,
+    /// Closes standard input when the first client that attached to it leaves.
+    pub stdin_once: bool,
+    /// Joins the PID namespace of this running container.
+    pub pid_target: Option<ContainerId>,
     /// Gives the container a terminal.
     pub tty: bool,
     /// Such as `SIGUSR1`; replaces the image's.
@@ -283,6 +390,21 @@ pub struct Exec {
     /// Asks for a terminal, and carries its size changes.
     pub terminal: Option<mpsc::Receiver<TerminalSize>>,
 }
+
+/// A client of a container's own streams. Output without a writer is not sent.
+#[derive(Default)]
+pub struct Attach {
+    pub stdin: Option<Box<dyn AsyncRead + Send + Unpin>>,
+    pub stdout: Option<Box<dyn AsyncWrite + Send + Unpin>>,
+    pub stderr: Option<Box<dyn AsyncWrite + Send + Unpin>>,
+    /// The size changes of the client's terminal, if it has one.
+    pub terminal: Option<mpsc::Receiver<TerminalSize>>,
+}
+
+/// A byte stream in both directions.
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 /// What a finished command wrote, up to 16 MiB of each stream.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -8,9 +8,11 @@ mod files;
 mod image;
 mod shim;
 mod spec;
+mod usage;
 
 pub use api::*;
 pub use builtin::{Builtin, check, end_pods, reset};
 pub use error::{Error, Result};
 pub use image::{BUILTIN_IMAGE, ImageStore, Reference};
 pub use shim::reexec;
+pub use usage::*;

@@ -91,6 +91,7 @@ impl Launch {
             oom_score_adj: settings::oom_score_adj(pod, requests.memory, context.machine.capacity.memory),
             security,
             annotations: [(Memo::ANNOTATION.to_owned(), json!(self.memo).to_string())].into(),
+            ..ContainerConfig::default()
         })
     }
 
@@ -137,7 +138,7 @@ fn mounts(
     for (host_path, path, read_only) in supplied.into_iter().filter(|(_, path, _)| !path.is_empty()) {
         let container_path = Path::new("/").join(path);
         if !mounts.iter().any(|mount| mount.container_path == container_path) {
-            mounts.push(Mount { host_path, container_path, read_only, propagation: Propagation::Private });
+            mounts.push(Mount { host_path, container_path, read_only, ..Mount::default() });
         }
     }
     Ok(mounts)
@@ -174,5 +175,6 @@ fn volume_mount(
             "Bidirectional" => Propagation::Bidirectional,
             _ => Propagation::Private,
         },
+        ..Mount::default()
     })
 }

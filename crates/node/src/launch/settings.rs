@@ -15,6 +15,7 @@ pub fn cgroup(requests: &Resources, limits: &Resources) -> keelson_runtime::Reso
         cpu_shares: Some((set(requests.milli_cpu).unwrap_or(0).saturating_mul(1024) / 1000).clamp(2, 262_144)),
         cpu_quota_micros: set(limits.milli_cpu).map(|milli| milli.saturating_mul(100).max(1000)),
         memory_limit_bytes: set(limits.memory),
+        ..Default::default()
     }
 }
 
@@ -53,6 +54,7 @@ pub fn security(pod: &Pod, container: &Container, image_user: &str) -> Result<Se
         no_new_privileges: own.allow_privilege_escalation == Some(false),
         unmasked_proc: own.proc_mount == "Unmasked",
         seccomp: Seccomp::Unconfined,
+        ..Security::default()
     })
 }
 

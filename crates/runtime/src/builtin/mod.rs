@@ -134,6 +134,34 @@ impl Runtime for Builtin {
         "keelson"
     }
 
+    async fn info(&self) -> Result<RuntimeInfo> {
+        Ok(RuntimeInfo { version: env!("CARGO_PKG_VERSION").to_owned(), ..RuntimeInfo::default() })
+    }
+
+    async fn update_sandbox(&self, _: &str, _: Resources) -> Result<()> {
+        fail!("UNFINISHED")
+    }
+
+    async fn update_container(&self, _: &str, _: Resources) -> Result<()> {
+        fail!("UNFINISHED")
+    }
+
+    async fn attach(&self, _: &str, _: Attach) -> Result<()> {
+        fail!("UNFINISHED")
+    }
+
+    async fn port_forward(&self, _: &str, _: u16) -> Result<Box<dyn Duplex>> {
+        fail!("UNFINISHED")
+    }
+
+    async fn stats(&self, _: bool) -> Result<Vec<crate::SandboxStats>> {
+        fail!("UNFINISHED")
+    }
+
+    async fn image_filesystem(&self) -> Result<crate::ImageFilesystem> {
+        fail!("UNFINISHED")
+    }
+
     async fn run_sandbox(&self, config: SandboxConfig) -> Result<SandboxStatus> {
         to_completion(Sandbox::run(self.state.clone(), config)).await
     }

@@ -170,6 +170,7 @@ impl Sandbox {
     pub fn status(&self) -> SandboxStatus {
         let (config, shim) = (&self.record.config, *self.shim.borrow());
         SandboxStatus {
+            addresses: Vec::new(),
             id: self.id.clone(),
             metadata: config.metadata.clone(),
             ready: shim.is_some(),

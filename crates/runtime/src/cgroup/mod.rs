@@ -222,8 +222,12 @@ mod tests {
 
     #[test]
     fn each_version_has_its_files() {
-        let resources =
-            Resources { cpu_shares: Some(1024), cpu_quota_micros: Some(100), memory_limit_bytes: Some(4096) };
+        let resources = Resources {
+            cpu_shares: Some(1024),
+            cpu_quota_micros: Some(100),
+            memory_limit_bytes: Some(4096),
+            ..Default::default()
+        };
         let written = |v2| {
             let lines = settings(&resources, v2).into_iter().map(|s| format!("{}={}", s.file, s.value));
             lines.collect::<Vec<_>>().join(", ")

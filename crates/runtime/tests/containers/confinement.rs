@@ -156,8 +156,12 @@ pub async fn volumes_are_mounted(node: &mut Node) {
 }
 
 pub async fn limits_are_enforced(node: &mut Node) {
-    let resources =
-        Resources { cpu_shares: Some(1024), cpu_quota_micros: Some(50_000), memory_limit_bytes: Some(32 << 20) };
+    let resources = Resources {
+        cpu_shares: Some(1024),
+        cpu_quota_micros: Some(50_000),
+        memory_limit_bytes: Some(32 << 20),
+        ..Default::default()
+    };
     let table = match is_cgroup_v2() {
         true => [("cat /sys/fs/cgroup/memory.max", "33554432"), ("cat /sys/fs/cgroup/cpu.max", "50000 100000")],
         false => [
@@ -165,12 +169,16 @@ pub async fn limits_are_enforced(node: &mut Node) {
             ("cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000"),
         ],
     };
-    assert_eq!(node.output(ContainerConfig { resources, ..node.config(&steps(&table)) }).await, expected(&table));
+    assert_eq!(
+        node.output(ContainerConfig { resources: resources.clone(), ..node.config(&steps(&table)) }).await,
+        expected(&table)
+    );
 
     let greedy = || node.config(&["allocate 128"]);
-    let limited_pod = node.runtime.run_sandbox(SandboxConfig { resources, ..Default::default() }).await.unwrap();
+    let limited_pod =
+        node.runtime.run_sandbox(SandboxConfig { resources: resources.clone(), ..Default::default() }).await.unwrap();
     for (sandbox, config) in
-        [(node.sandbox().await, ContainerConfig { resources, ..greedy() }), (limited_pod, greedy())]
+        [(node.sandbox().await, ContainerConfig { resources: resources.clone(), ..greedy() }), (limited_pod, greedy())]
     {
         let exit = node.exit(&node.start(&sandbox, config).await).await;
         assert_eq!((exit.code, &*exit.reason), (137, "OOMKilled"));
