@@ -1,5 +1,6 @@
 //! The built-in controllers. Each is a pure planner, from cached state to writes, and a thin driver that sends them.
 
+mod autoscaler;
 mod availability;
 mod binder;
 mod condition;
@@ -14,6 +15,7 @@ mod furnishing;
 mod garbage;
 mod history;
 mod job;
+mod kind_lookup;
 mod namespace;
 mod node_lifecycle;
 mod ownership;
@@ -45,7 +47,7 @@ use tokio_util::sync::CancellationToken;
 type Start = fn(&Context) -> BoxFuture<'static, ()>;
 
 /// The first pod waits for the first three. The garbage collector comes last, to reuse the others' caches.
-const CONTROLLERS: [(&str, Start); 29] = [
+const CONTROLLERS: [(&str, Start); 30] = [
     ("serviceaccount", furnishing::start_service_accounts),
     ("root-ca-cert-publisher", furnishing::start_root_ca),
     ("nodelifecycle", node_lifecycle::start),
@@ -74,6 +76,7 @@ const CONTROLLERS: [(&str, Start); 29] = [
     ("podgc", pod_garbage::start),
     ("clusterrole-aggregation", role_aggregation::start),
     ("disruption", disruption::start),
+    ("horizontalpodautoscaling", autoscaler::start),
     ("garbagecollector", garbage::start),
 ];
 

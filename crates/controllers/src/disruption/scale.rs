@@ -11,6 +11,7 @@ use keelson_reconcile::views::PodView;
 use keelson_reconcile::{MetaCache, OwnerReference, Pass};
 use serde_json::Value;
 
+use crate::kind_lookup;
 use crate::writes::unless_gone;
 
 /// The built-in kinds that have a scale. A change to one wakes the budgets of its namespace.
@@ -89,25 +90,6 @@ impl Scales {
 
     async fn discover(&self, owner: &OwnerReference) -> Result<Resource, Unknown> {
         let OwnerReference { api_version, kind, .. } = owner;
-        let group = Resource::group_of(api_version);
-        let root = if group.is_empty() { "api" } else { "apis" };
-        let reply = unless_gone(self.client.get(&format!("/{root}/{api_version}")).await)?;
-        let list: Value = reply.map(|reply| reply.json()).transpose()?.unwrap_or_default();
-        let entries = list.items_at("resources");
-        let entry = entries.iter().find(|it| it.str_at("kind") == *kind && !it.str_at("name").contains('/'));
-        let Some(entry) = entry else {
-            return Err(Unknown::Lasting(format!("no matches for kind {kind:?} in version {api_version:?}")));
-        };
-        let plural = entry.str_at("name");
-        if entries.iter().all(|it| it.str_at("name").split_once('/') != Some((plural, "scale"))) {
-            let dot = if group.is_empty() { "" } else { "." };
-            return Err(Unknown::Lasting(format!("{plural}{dot}{group} does not implement the scale subresource")));
-        }
-        Ok(Resource {
-            api_version: api_version.to_string().into(),
-            plural: plural.to_owned().into(),
-            kind: kind.to_string().into(),
-            namespaced: entry.bool_at("namespaced"),
-        })
+        kind_lookup::scalable(&self.client, api_version, kind).await?.map_err(Unknown::Lasting)
     }
 }
