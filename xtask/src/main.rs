@@ -4,6 +4,8 @@ mod catalog;
 mod conformance;
 mod interop;
 mod licences;
+mod programs;
+mod vm;
 
 use anyhow::Result;
 use clap::Parser;
@@ -18,6 +20,8 @@ enum Chore {
     },
     /// Runs the tests that need kubectl, helm and upstream's components
     Interop,
+    /// Runs end-to-end tests under QEMU, on Debian's kernel with cgroup v2 and systemd
+    Vm(vm::Options),
     /// Counts and lists the conformance behaviours that the end-to-end tests name
     Conformance {
         /// Kubernetes' list of behaviours, in YAML
@@ -31,6 +35,7 @@ fn main() -> Result<()> {
     match Chore::parse() {
         Chore::Catalog { path } => catalog::generate(&path),
         Chore::Interop => interop::run(),
+        Chore::Vm(options) => vm::run(&options),
         Chore::Conformance { path } => conformance::report(&path),
         Chore::Licences => licences::check(),
     }
