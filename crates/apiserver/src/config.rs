@@ -32,6 +32,13 @@ pub struct Config {
     pub build: Build,
 }
 
+/// What a server does beyond upstream's defaults.
+#[derive(Default)]
+pub struct Options {
+    /// Serves `metrics.k8s.io` from what nodes report.
+    pub resource_metrics: bool,
+}
+
 /// The source that a binary was built from.
 #[derive(Clone, Copy, Default)]
 pub struct Build {
@@ -51,4 +58,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> NodeStream for T {}
 pub trait NodeDialer: Send + Sync {
     /// Returns a stream on which the node named `node` speaks HTTP/1.1 and already trusts the caller.
     async fn dial(&self, node: &str) -> io::Result<Box<dyn NodeStream>>;
+
+    /// How to reach `node` over the network, at the address in its status. `None` leaves it to [`dial`](Self::dial).
+    fn remote(&self, _node: &str) -> io::Result<Option<crate::KubeletAccess>> {
+        Ok(None)
+    }
 }

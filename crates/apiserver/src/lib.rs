@@ -21,10 +21,12 @@ mod registry;
 mod route;
 mod server;
 mod services;
+mod usage;
 mod wire;
 mod write;
 
-pub use config::{Build, Config, NodeDialer, NodeStream};
+pub use config::{Build, Config, NodeDialer, NodeStream, Options};
 pub use keelson_auth::UserInfo;
+pub use proxy::KubeletAccess;
 pub use server::{ApiServer, StartError};
 pub use wire::body::Body;

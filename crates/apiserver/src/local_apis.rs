@@ -8,7 +8,7 @@ use crate::registry::Registry;
 
 /// Upstream's priorities, which decide where in discovery a group from another server goes.
 #[rustfmt::skip]
-const GROUP_PRIORITIES: [(&str, u32); 20] = [
+const GROUP_PRIORITIES: [(&str, u32); 21] = [
     ("",                             18_000), ("apps",                         17_800),
     ("events.k8s.io",                17_750), ("authentication.k8s.io",        17_700),
     ("authorization.k8s.io",         17_600), ("autoscaling",                  17_500),
@@ -19,6 +19,7 @@ const GROUP_PRIORITIES: [(&str, u32); 20] = [
     ("scheduling.k8s.io",            16_600), ("coordination.k8s.io",          16_500),
     ("node.k8s.io",                  16_300), ("discovery.k8s.io",             16_200),
     ("resource.k8s.io",              16_200), ("flowcontrol.apiserver.k8s.io", 16_100),
+    ("metrics.k8s.io",                  100),
 ];
 
 /// One APIService for each served group version. As upstream, the group of APIService itself has none.

@@ -98,7 +98,9 @@ impl Registry {
 
     /// Every version in which the objects of `served` can be had, itself included.
     pub fn versions_of(&self, served: &Served) -> &[Arc<Served>] {
-        self.by_plural.get(served.resource.plural).map_or(&[], Vec::as_slice)
+        let namesakes = self.by_plural.get(served.resource.plural).map_or(&[][..], Vec::as_slice);
+        // The metrics of pods and nodes share their plurals, and come last.
+        &namesakes[..namesakes.partition_point(|other| !crate::usage::serves(other))]
     }
 
     /// The preferred version of the resource with this plural and group.

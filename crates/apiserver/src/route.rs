@@ -16,7 +16,7 @@ use crate::wire::query::Query;
 use crate::wire::target::{Target, Verb, method_not_allowed};
 use crate::wire::upgrade::Upgrade;
 use crate::wire::{encode, websocket};
-use crate::{paths, proxy, read, write};
+use crate::{paths, proxy, read, usage, write};
 
 /// Answers any request. `user` is `None` if the caller could not be authenticated.
 pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Request<RequestBody>) -> Response {
@@ -141,6 +141,7 @@ async fn dispatch(call: &Call<'_>, verb: Verb, body: &mut RequestBody) -> Result
         Verb::Get | Verb::List if call.served.name == "componentstatuses" => {
             Box::pin(read::component_statuses(call)).await
         }
+        Verb::Get | Verb::List if usage::serves(call.served) => Box::pin(usage::read(call)).await,
         Verb::Get => read::get(call).await,
         Verb::List => Box::pin(read::list(call)).await,
         Verb::Watch => Box::pin(read::watch(call)).await,

@@ -23,12 +23,13 @@ use crate::authorizer::Authorizer;
 use crate::metrics::Requests;
 use crate::registry::Registry;
 use crate::services::{Allocator, Collections};
+use crate::usage::Readings;
 use crate::wire::body::{Body, RequestBody, Response};
 use crate::wire::encode;
 use crate::wire::media::Encoding;
 use crate::wire::query::Query;
 use crate::write::QuotaTurns;
-use crate::{Config, bootstrap, event_expiry, route};
+use crate::{Config, Options, bootstrap, event_expiry, route};
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 /// The longest that a request may take, unless it is a watch or a stream.
@@ -69,6 +70,7 @@ pub struct Shared {
     pub quota_turns: QuotaTurns,
     pub services: Allocator,
     pub requests: Requests,
+    pub usage: Readings,
     /// The components of the control plane that run in this process.
     pub local_components: parking_lot::Mutex<Vec<&'static str>>,
     pub other_metrics: parking_lot::Mutex<Vec<fn(&mut keelson_metrics::Page)>>,
@@ -83,7 +85,16 @@ pub struct ApiServer(pub(crate) Arc<Shared>);
 impl ApiServer {
     /// Serves the objects in `store`, having added those that every cluster has.
     pub async fn start(config: Config, store: Store) -> Result<Self, StartError> {
-        let registry = Registry::new(&keelson_kinds::served(&config.feature_gates), &store);
+        Self::start_with(config, Options::default(), store).await
+    }
+
+    /// As [`start`](Self::start), with options.
+    pub async fn start_with(config: Config, options: Options, store: Store) -> Result<Self, StartError> {
+        let mut resources = keelson_kinds::served(&config.feature_gates);
+        if options.resource_metrics {
+            resources.extend(keelson_kinds::RESOURCE_METRICS);
+        }
+        let registry = Registry::new(&resources, &store);
         let collections = Collections {
             services: &registry.builtin("services").collection,
             addresses: &registry.builtin("ipaddresses.networking.k8s.io").collection,
@@ -97,6 +108,7 @@ impl ApiServer {
             quota_turns: QuotaTurns::default(),
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
             requests: Requests::default(),
+            usage: Readings::default(),
             local_components: parking_lot::Mutex::default(),
             other_metrics: parking_lot::Mutex::default(),
             stopping: CancellationToken::new(),

@@ -21,6 +21,7 @@ pub use groups::authentication::{default_token_request, validate_review, validat
 pub use groups::core::pod::{bind_pod, validate_binding};
 pub use groups::core::service::validate_cluster_ips;
 pub use groups::flowcontrol::mandatory_flow_control;
+pub use groups::metrics::RESOURCE_METRICS;
 pub use groups::policy::eviction::evict_pod;
 pub use groups::scheduling::system_priority_classes;
 pub use resource::{Propagation, Resource, SelectableField, Subresource};

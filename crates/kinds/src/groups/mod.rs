@@ -14,6 +14,7 @@ pub mod core;
 mod discovery;
 mod events;
 pub mod flowcontrol;
+pub mod metrics;
 mod networking;
 mod node;
 mod pod_groups;
