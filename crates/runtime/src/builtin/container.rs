@@ -11,10 +11,12 @@ use tokio::sync::watch;
 
 use super::connection::Connection;
 use super::sandbox::Sandbox;
-use super::{Events, State};
+use super::{Events, State, bundle};
 use crate::api::{ContainerConfig, ContainerState, ContainerStatus, Event, Exit, User};
+use crate::cgroup::Cgroup;
 use crate::error::{Error, Result, fail};
 use crate::files::{self, Durability};
+use crate::shim::CONFIG_FILE;
 use crate::shim::protocol::{Progress, Reply, Request};
 use crate::spec::{self, SPEC_FILE, Spec, Surroundings};
 
@@ -56,8 +58,9 @@ impl Container {
         }
     }
 
-    fn prepare(state: &State, sandbox: &Sandbox, id: &str, config: ContainerConfig) -> Result<Record> {
+    fn prepare(state: &State, sandbox: &Sandbox, id: &str, mut config: ContainerConfig) -> Result<Record> {
         let image = state.images.lease(&config.image, id)?;
+        state.images.resolve_mounts(&mut config.mounts, id)?;
         let stop_signal =
             [&config.stop_signal, &image.run.stop_signal].into_iter().flatten().find(|name| !name.is_empty());
         let stop_signal = stop_signal.map_or(Ok(libc::SIGTERM), |name| spec::parse_signal(name))?;
@@ -74,8 +77,13 @@ impl Container {
         spec.cgroup.create()?;
         spec.cgroup.limit(&config.resources)?;
         spec.cgroup.kill_together()?;
-        if !config.security.privileged {
-            spec.cgroup.restrict_devices()?;
+        match sandbox.shim_pid().filter(|_| sandbox.record.runtime.is_some()) {
+            Some(shim) => {
+                let bundle = bundle::config(&spec, config.security.privileged, &sandbox.record.config, shim)?;
+                files::write_json(&dir.join(CONFIG_FILE), &bundle, Durability::Cached)?;
+            }
+            None if config.security.privileged => {}
+            None => spec.cgroup.restrict_devices()?,
         }
         files::write_json(&dir.join(SPEC_FILE), &spec, Durability::Cached)?;
         let record = Record {
@@ -108,6 +116,18 @@ impl Container {
         files::remove_tree(&dir)?;
         state.images.release(id);
         Ok(())
+    }
+
+    pub fn name(&self) -> &str {
+        &self.record.name
+    }
+
+    pub fn cgroup(&self) -> Cgroup {
+        self.sandbox.record.cgroup.child(&self.id)
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(*self.progress.borrow(), Progress { started_at: Some(_), exit: None })
     }
 
     pub fn status(&self) -> ContainerStatus {
@@ -162,13 +182,13 @@ impl Container {
         self.advance(progress, events);
     }
 
-    pub async fn start(&self, events: &Events) -> Result<()> {
-        let request = Request::Start { container: self.id.clone() };
+    pub async fn start(&self, state: &State) -> Result<()> {
+        let request = Request::Start { container: self.id.clone(), log_rotation: state.settings.log_rotation };
         let shim = Connection::request(&self.sandbox.dir, &request, &[]).await?;
         let (Reply::Progress { progress, .. }, _) = shim.reply().await? else {
             fail!("the pod's shim gave an unexpected answer");
         };
-        self.advance(progress.clone(), events);
+        self.advance(progress.clone(), &state.events);
         match progress {
             Progress { started_at: None, exit: Some(exit) } => Err(Error::Failed(exit.message)),
             _ => Ok(()),
@@ -177,7 +197,7 @@ impl Container {
 
     pub async fn stop(&self, grace: Duration) -> Result<()> {
         let mut progress = self.progress.subscribe();
-        if !matches!(*progress.borrow(), Progress { started_at: Some(_), exit: None }) {
+        if !self.is_running() {
             return Ok(());
         }
         let graceful = (!grace.is_zero()).then_some((self.record.stop_signal, grace));

@@ -21,10 +21,10 @@ use crate::error::{Error, Result, fail};
 use crate::shim::container_pipe;
 use crate::shim::protocol::{Reply, Request};
 
-const BUFFER_BYTES: usize = 32 << 10;
+pub const BUFFER_BYTES: usize = 32 << 10;
 const MAX_COLLECTED_BYTES: usize = 16 << 20;
 /// How long output is awaited from processes that the command left behind.
-const LINGER: Duration = Duration::from_secs(1);
+pub const LINGER: Duration = Duration::from_secs(1);
 /// The most that a pipe can hold, and so the most that a finished command can have left unread.
 const MAX_PIPE_BYTES: usize = 1 << 20;
 
@@ -83,7 +83,7 @@ async fn run_lingering(sandbox_dir: &Path, container: &str, exec: Exec, linger: 
     }
 }
 
-async fn copy_input(input: Stream, source: Option<Box<dyn AsyncRead + Send + Unpin>>, is_terminal: bool) {
+pub async fn copy_input(input: Stream, source: Option<Box<dyn AsyncRead + Send + Unpin>>, is_terminal: bool) {
     const END_OF_FILE: &[u8] = b"\x04";
     let Some(mut source) = source else { return };
     let write = async |mut bytes: &[u8]| {
@@ -128,7 +128,7 @@ async fn copy_output(
     }
 }
 
-async fn resize(master: &Stream, sizes: Option<mpsc::Receiver<TerminalSize>>) {
+pub async fn resize(master: &Stream, sizes: Option<mpsc::Receiver<TerminalSize>>) {
     let Some(mut sizes) = sizes else { return };
     while let Some(TerminalSize { width, height }) = sizes.recv().await {
         let size = Winsize { ws_col: width, ws_row: height, ws_xpixel: 0, ws_ypixel: 0 };

@@ -4,17 +4,24 @@
 //! runtime/format                the format version
 //! runtime/cgroups.json          the cgroup root
 //! runtime/sandboxes/ID          sandbox.json, shim.sock, hostname, shm/
-//! runtime/sandboxes/ID/ID       container.json, spec.json, started.json, exited.json, and the overlay's directories
+//! runtime/sandboxes/ID/ID       container.json, spec.json, started.json, exited.json, and the overlay's directories;
+//!                               for an outside runtime also config.json and its state/
 //! ```
 //!
 //! None of this is synced to disk: it describes processes, which a power cut ends too.
 
+mod attach;
+mod bundle;
 mod check;
 mod connection;
 mod container;
 mod exec;
+mod forward;
+mod handlers;
 mod sandbox;
+mod settings;
 mod spawner;
+mod stats;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -29,14 +36,16 @@ use tokio_util::sync::CancellationToken;
 pub use check::check;
 use container::Container;
 use sandbox::Sandbox;
+pub use settings::BuiltinSettings;
 use spawner::LazySpawner;
 
 use crate::api::*;
-use crate::cgroup;
+use crate::cgroup::{self, PodCgroups};
 use crate::error::{Context, Error, Result, fail};
 use crate::files::{self, blocking};
 use crate::image::{self, ImageStore, Pulls};
 use crate::shim::protocol::SandboxRecord;
+use crate::usage::{ImageFilesystem, SandboxStats};
 
 const FORMAT: u32 = 1;
 const DIRECTORY: &str = "runtime";
@@ -52,7 +61,9 @@ pub struct Builtin {
 
 struct State {
     dir: PathBuf,
+    settings: BuiltinSettings,
     images: ImageStore,
+    cgroups: Arc<PodCgroups>,
     spawner: LazySpawner,
     sandboxes: Mutex<HashMap<SandboxId, Arc<Sandbox>>>,
     containers: Mutex<HashMap<ContainerId, Arc<Container>>>,
@@ -71,8 +82,13 @@ impl Events {
 }
 
 impl Builtin {
-    /// Checks the machine, and adopts the pods that an earlier run left. The caller holds the data directory's lock.
+    /// [`open_with`](Self::open_with) the default settings.
     pub async fn open(data_dir: &Path) -> Result<Self> {
+        Self::open_with(data_dir, BuiltinSettings::default()).await
+    }
+
+    /// Checks the machine, and adopts the pods that an earlier run left. The caller holds the data directory's lock.
+    pub async fn open_with(data_dir: &Path, settings: BuiltinSettings) -> Result<Self> {
         let data_dir = data_dir.to_owned();
         let (dir, images) = blocking(move || {
             check(&data_dir)?;
@@ -80,7 +96,9 @@ impl Builtin {
         })
         .await?;
         let (spawner, sandboxes, containers, events, closed) = Default::default();
-        let state = Arc::new(State { dir, images, spawner, sandboxes, containers, events, closed });
+        let cgroups = Arc::new(PodCgroups::builtin(&dir));
+        let pulls = Arc::new(Pulls::new(settings.registries.clone()));
+        let state = Arc::new(State { dir, settings, images, cgroups, spawner, sandboxes, containers, events, closed });
 
         let found = files::subdirectories(&state.dir.join(SANDBOXES));
         let adoptions = found.into_iter().map(|dir| Sandbox::adopt(state.clone(), dir));
@@ -93,7 +111,7 @@ impl Builtin {
             Ok(())
         })
         .await?;
-        Ok(Self { state, pulls: Arc::default() })
+        Ok(Self { state, pulls })
     }
 
     async fn with_images<T: Send + 'static>(&self, name: &str, work: fn(&ImageStore, &str) -> Result<T>) -> Result<T> {
@@ -135,31 +153,17 @@ impl Runtime for Builtin {
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
-        Ok(RuntimeInfo { version: env!("CARGO_PKG_VERSION").to_owned(), ..RuntimeInfo::default() })
+        let handlers = handlers::available(&self.state.settings);
+        Ok(RuntimeInfo {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            strict_groups: true,
+            handlers,
+            ..RuntimeInfo::default()
+        })
     }
 
-    async fn update_sandbox(&self, _: &str, _: Resources) -> Result<()> {
-        fail!("UNFINISHED")
-    }
-
-    async fn update_container(&self, _: &str, _: Resources) -> Result<()> {
-        fail!("UNFINISHED")
-    }
-
-    async fn attach(&self, _: &str, _: Attach) -> Result<()> {
-        fail!("UNFINISHED")
-    }
-
-    async fn port_forward(&self, _: &str, _: u16) -> Result<Box<dyn Duplex>> {
-        fail!("UNFINISHED")
-    }
-
-    async fn stats(&self, _: bool) -> Result<Vec<crate::SandboxStats>> {
-        fail!("UNFINISHED")
-    }
-
-    async fn image_filesystem(&self) -> Result<crate::ImageFilesystem> {
-        fail!("UNFINISHED")
+    fn cgroups(&self) -> Arc<PodCgroups> {
+        self.state.cgroups.clone()
     }
 
     async fn run_sandbox(&self, config: SandboxConfig) -> Result<SandboxStatus> {
@@ -174,6 +178,11 @@ impl Runtime for Builtin {
     async fn remove_sandbox(&self, id: &str) -> Result<()> {
         let Ok(sandbox) = self.state.sandbox(id) else { return Ok(()) };
         to_completion(sandbox.remove(self.state.clone())).await
+    }
+
+    async fn update_sandbox(&self, id: &str, resources: Resources) -> Result<()> {
+        let sandbox = self.state.sandbox(id)?;
+        blocking(move || sandbox.record.cgroup.limit(&resources)).await
     }
 
     async fn sandboxes(&self) -> Result<Vec<SandboxStatus>> {
@@ -198,7 +207,7 @@ impl Runtime for Builtin {
     }
 
     async fn start_container(&self, id: &str) -> Result<()> {
-        self.state.container(id)?.start(&self.state.events).await
+        self.state.container(id)?.start(&self.state).await
     }
 
     async fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {
@@ -216,6 +225,11 @@ impl Runtime for Builtin {
             Ok(())
         })
         .await
+    }
+
+    async fn update_container(&self, id: &str, resources: Resources) -> Result<()> {
+        let cgroup = self.state.container(id)?.cgroup();
+        blocking(move || cgroup.limit(&resources)).await
     }
 
     async fn container(&self, id: &str) -> Result<ContainerStatus> {
@@ -240,6 +254,24 @@ impl Runtime for Builtin {
 
     async fn exec_sync(&self, id: &str, command: Vec<String>, timeout: Option<Duration>) -> Result<ExecOutput> {
         exec::collect(&self.state.container(id)?.sandbox.dir, id, command, timeout).await
+    }
+
+    async fn attach(&self, id: &str, request: Attach) -> Result<()> {
+        attach::run(&self.state.container(id)?.sandbox.dir, id, request).await
+    }
+
+    async fn port_forward(&self, sandbox: &str, port: u16) -> Result<Box<dyn Duplex>> {
+        Ok(Box::new(forward::connect(&*self.state.sandbox(sandbox)?, port).await?))
+    }
+
+    async fn stats(&self, disk: bool) -> Result<Vec<SandboxStats>> {
+        let state = self.state.clone();
+        blocking(move || Ok(stats::collect(&state, disk))).await
+    }
+
+    async fn image_filesystem(&self) -> Result<ImageFilesystem> {
+        let state = self.state.clone();
+        blocking(move || state.images.filesystem()).await
     }
 
     async fn image(&self, reference: &str) -> Result<Option<Image>> {
@@ -279,7 +311,7 @@ pub fn end_pods(data_dir: &Path) -> Result<()> {
     // The shims go with the root. Each pod's cgroup leads to it too, in case its own record is damaged.
     let records =
         sandboxes.iter().filter_map(|dir| files::read_json::<SandboxRecord>(&dir.join(SandboxRecord::FILE)).ok()?);
-    let roots = cgroup::recorded_root(&dir).into_iter().chain(records.map(|record| record.cgroup.parent()));
+    let roots = cgroup::recorded_root(&dir).into_iter().chain(records.map(|record| record.cgroup.root()));
     let roots = roots.chain(cgroup::likely_roots(&dir));
     roots.filter(|root| cgroup::is_root_of(root, &dir)).try_for_each(|root| cgroup::remove_root(&root))?;
     sandboxes.iter().for_each(|sandbox| sandbox::unmount_shm(sandbox));

@@ -42,17 +42,18 @@ impl Sandbox {
 
     pub async fn run(state: Arc<State>, mut config: SandboxConfig) -> Result<SandboxStatus> {
         crate::shim::check_sysctls(&config)?;
+        let runtime = super::handlers::resolve(&state.settings, &config)?;
         if config.host_network {
             config.hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
         }
         let spawner = state.spawner.get(&state.dir).await?;
         let id = files::random_id();
-        let record =
-            SandboxRecord { config, created_at: Timestamp::now(), cgroup: spawner.root.child(&format!("pod-{id}")) };
+        let cgroup = state.cgroups.locate(config.qos, &id)?;
+        let record = SandboxRecord { config, created_at: Timestamp::now(), cgroup, runtime };
         let sandbox = Self::new(state.dir.join(super::SANDBOXES).join(id), record);
 
         let started = async {
-            let (recorded, limited) = (sandbox.clone(), sandbox.clone());
+            let (recorded, limited, cgroups) = (sandbox.clone(), sandbox.clone(), state.cgroups.clone());
             blocking(move || {
                 files::make_private_dir(&recorded.dir)?;
                 files::write_json(&recorded.dir.join(SandboxRecord::FILE), &recorded.record, Durability::Cached)
@@ -61,8 +62,8 @@ impl Sandbox {
             let shim = spawner.spawn(sandbox.dir.clone()).await?;
             // The cgroup is made while the shim makes the namespaces.
             let limited = blocking(move || {
-                let SandboxRecord { cgroup, config, .. } = &limited.record;
-                cgroup.create().and_then(|()| cgroup.delegate()).and_then(|()| cgroup.limit(&config.resources))
+                let config = &limited.record.config;
+                cgroups.create(config.qos, &limited.id, &config.resources).map(drop)
             });
             let (limited, greeted) = tokio::join!(limited, sandbox.greet(&shim));
             Ok((greeted.map(|()| shim)?, limited))
@@ -88,7 +89,7 @@ impl Sandbox {
             return blocking(move || delete_dir(&dir)).await;
         };
         // In a copy of a data directory the record names cgroups that belong to the original.
-        if !crate::cgroup::is_root_of(&record.cgroup.parent(), &state.dir) {
+        if !crate::cgroup::is_root_of(&record.cgroup.root(), &state.dir) {
             record.cgroup.0.clear();
         }
         let sandbox = Self::new(dir, record);
@@ -163,6 +164,10 @@ impl Sandbox {
         destroyed
     }
 
+    pub fn shim_pid(&self) -> Option<Pid> {
+        *self.shim.borrow()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.shim.borrow().is_some()
     }
@@ -170,12 +175,12 @@ impl Sandbox {
     pub fn status(&self) -> SandboxStatus {
         let (config, shim) = (&self.record.config, *self.shim.borrow());
         SandboxStatus {
-            addresses: Vec::new(),
             id: self.id.clone(),
             metadata: config.metadata.clone(),
             ready: shim.is_some(),
             created_at: self.record.created_at,
             netns: shim.filter(|_| !config.host_network).map(|pid| format!("/proc/{}/ns/net", pid.as_raw_pid()).into()),
+            addresses: Vec::new(),
             annotations: config.annotations.clone(),
         }
     }

@@ -27,7 +27,7 @@ pub struct LazySpawner(Mutex<Option<(Child, Arc<Spawner>)>>);
 pub struct Spawner {
     requests: Connection,
     /// The cgroup that holds the shims and the pods.
-    pub root: Cgroup,
+    root: Cgroup,
 }
 
 impl LazySpawner {

@@ -1,26 +1,27 @@
 //! Turns a container's output into a log file in the CRI format: `TIME STREAM F|P TEXT`.
 
-use std::fs::File;
-use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 
 use jiff::Timestamp;
 use rustix::io::Errno;
 
-use crate::error::{Context, Result};
+use super::attach::Attachment;
+use super::rotation::LogFile;
 
 /// Longer lines are split into partial records.
 const MAX_RECORD_BYTES: usize = 16 << 10;
 const READ_BYTES: usize = 32 << 10;
 
-pub fn open(path: &Path) -> Result<File> {
-    let open = || {
-        path.parent().map(std::fs::create_dir_all).transpose()?;
-        File::options().append(true).create(true).mode(0o640).open(path)
-    };
-    open().context(format_args!("cannot open the log {}", path.display()))
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// Where a container's output goes.
+pub struct Sinks {
+    pub log: LogFile,
+    pub attachments: Vec<Attachment>,
 }
 
 /// One of a container's outputs.
@@ -37,34 +38,35 @@ pub enum Flow {
 }
 
 impl Output {
-    pub fn new(source: OwnedFd, stream: &'static str) -> Self {
+    pub fn new(source: OwnedFd, stream: Stream) -> Self {
         let _ = rustix::io::ioctl_fionbio(&source, true);
         Self { source, lines: Lines { stream, unfinished: Vec::new() } }
     }
 
     /// Copies one read's worth, so that a chatty container cannot starve the shim's other work.
-    pub fn copy(&mut self, log: &File) -> Flow {
+    pub fn copy(&mut self, sinks: &mut Sinks) -> Flow {
         let mut buffer = [std::mem::MaybeUninit::uninit(); READ_BYTES];
         match rustix::io::read(&self.source, &mut buffer) {
             Err(Errno::AGAIN | Errno::INTR) => Flow::Idle,
             // A terminal ends with an error.
             Ok(([], _)) | Err(_) => Flow::Ended,
             Ok((bytes, _)) => {
-                append(log, &self.lines.push(bytes, Timestamp::now()));
+                sinks.log.append(&self.lines.push(bytes, Timestamp::now()));
+                sinks.attachments.retain(|attachment| attachment.send(self.lines.stream, bytes));
                 Flow::Copied
             }
         }
     }
 
     /// Copies what is buffered, and the last line even if it has no end.
-    pub fn finish(mut self, log: &File) {
+    pub fn finish(mut self, sinks: &mut Sinks) {
         // Enough for the largest pipe; a process that escaped the container could write for ever.
         for _ in 0..1024 {
-            if self.copy(log) != Flow::Copied {
+            if self.copy(sinks) != Flow::Copied {
                 break;
             }
         }
-        append(log, &self.lines.finish(Timestamp::now()));
+        sinks.log.append(&self.lines.finish(Timestamp::now()));
     }
 }
 
@@ -74,13 +76,8 @@ impl AsFd for Output {
     }
 }
 
-/// A full disk loses output rather than stopping the container.
-fn append(mut log: &File, records: &[u8]) {
-    let _ = log.write_all(records);
-}
-
 struct Lines {
-    stream: &'static str,
+    stream: Stream,
     unfinished: Vec<u8>,
 }
 
@@ -112,7 +109,10 @@ impl Lines {
     }
 
     fn prefix(&self, now: Timestamp) -> String {
-        format!("{now:.9} {} ", self.stream)
+        match self.stream {
+            Stream::Stdout => format!("{now:.9} stdout "),
+            Stream::Stderr => format!("{now:.9} stderr "),
+        }
     }
 
     fn emit(&mut self, prefix: &str, tag: &[u8], length: usize, records: &mut Vec<u8>) {
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn output_becomes_records() {
         let (now, long) = (Timestamp::UNIX_EPOCH, "x".repeat(MAX_RECORD_BYTES));
-        let mut lines = Lines { stream: "stdout", unfinished: Vec::new() };
+        let mut lines = Lines { stream: Stream::Stdout, unfinished: Vec::new() };
         let mut log: Vec<u8> =
             ["on", "e\r\n\ntwo\n", &long, "y\nlast"].map(|text| lines.push(text.as_bytes(), now)).concat();
         log.extend(lines.finish(now));

@@ -4,22 +4,30 @@
 //! that loading the executable dirtied, and start in a fraction of the time. Both have one thread, which is what lets
 //! them fork and go on running ordinary code.
 
+mod attach;
+mod child;
+mod container;
+mod init;
 mod launch;
 mod log;
 mod namespaces;
+mod outside;
 mod process;
 pub mod protocol;
 mod rootfs;
+pub mod rotation;
 mod server;
+mod users;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::ExitCode;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::DumpableBehavior;
 
 pub use namespaces::{check_sysctls, unshare};
-use protocol::{Reply, Spawn};
+pub use outside::CONFIG_FILE;
+use protocol::{Reply, Request, Spawn};
 pub use rootfs::{mount_overlay, prepare_overlay};
 
 use crate::error::{Context, Result};
@@ -74,6 +82,16 @@ fn spawn_shims() -> Result<()> {
 /// Answers a request with an error. An asker who has left needs no answer.
 fn refuse(asker: &OwnedFd, error: &dyn std::fmt::Display) {
     let _ = protocol::send(asker.as_fd(), &Reply::Failed { message: error.to_string() }, &[]);
+}
+
+/// Returns whether the peer is still there.
+fn tell(peer: &OwnedFd, reply: &Reply, descriptor: Option<BorrowedFd>) -> bool {
+    protocol::send(peer.as_fd(), reply, descriptor.as_slice()).is_ok()
+}
+
+/// For a peer that has nothing more to say.
+fn has_closed(peer: &OwnedFd) -> bool {
+    !protocol::receive::<Request>(peer.as_fd()).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
 }
 
 /// A pipe for a container's standard streams: its reading end, then its writing end.

@@ -8,35 +8,55 @@ use rustix::mount::MountFlags;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::thread::UnshareFlags;
 
-use crate::api::SandboxConfig;
+use super::users;
+use crate::api::{PidMode, SandboxConfig};
 use crate::error::{Context, Result, fail};
 use crate::files::{self, configure};
 use crate::spec::SHM_DIR;
 
-/// As under containerd: the network is the pod's own, so any user may bind low ports and ping.
-const NETWORK_DEFAULTS: [(&str, &str); 2] =
-    [("net.ipv4.ip_unprivileged_port_start", "0"), ("net.ipv4.ping_group_range", "0 2147483647")];
-
 pub fn enter(config: &SandboxConfig, sandbox_dir: &Path) -> Result<()> {
+    create(config)?;
     if !config.host_network {
-        unshare(UnshareFlags::NEWNET | UnshareFlags::NEWUTS).context("cannot create a network namespace")?;
         let hostname = &config.hostname;
         rustix::system::sethostname(hostname.as_bytes())
             .context(format_args!("cannot set the hostname {hostname:?}"))?;
         raise_loopback().context("cannot bring up the loopback interface")?;
-        for (name, value) in NETWORK_DEFAULTS {
-            // Inside a user namespace the range of groups can be too wide; a pod that needs these names them.
-            let _ = files::set(&sysctl_path(name), value);
-        }
     }
     if !config.host_ipc {
-        unshare(UnshareFlags::NEWIPC).context("cannot create an IPC namespace")?;
         let (shm, flags) = (sandbox_dir.join(SHM_DIR), MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
         files::make_private_dir(&shm)?;
         rustix::mount::mount("shm", &shm, "tmpfs", flags, c"mode=1777,size=65536k").context("cannot mount /dev/shm")?;
     }
     std::fs::write(sandbox_dir.join("hostname"), format!("{}\n", config.hostname))
         .context("cannot write /etc/hostname")?;
+    if config.user_namespace.is_some() { users::as_root(&|| set_sysctls(config)) } else { set_sysctls(config) }
+}
+
+fn create(config: &SandboxConfig) -> Result<()> {
+    let network = UnshareFlags::NEWNET | UnshareFlags::NEWUTS;
+    if let Some(range) = config.user_namespace {
+        if config.host_network || config.host_ipc || config.pid == PidMode::Host {
+            fail!("a pod with a user namespace cannot share the host's network, IPC or PID namespace");
+        }
+        return users::unshare(range, network | UnshareFlags::NEWIPC);
+    }
+    if !config.host_network {
+        unshare(network).context("cannot create a network namespace")?;
+    }
+    if !config.host_ipc {
+        unshare(UnshareFlags::NEWIPC).context("cannot create an IPC namespace")?;
+    }
+    Ok(())
+}
+
+fn set_sysctls(config: &SandboxConfig) -> Result<()> {
+    // As under containerd: the network is the pod's own, so any user may bind low ports and ping.
+    if !config.host_network {
+        let last_group = config.user_namespace.map_or(i32::MAX as u32, |range| range.count.saturating_sub(1));
+        // If Keelson itself is in a user namespace the range can be too wide; a pod that needs these names them.
+        let _ = files::set(&sysctl_path("net.ipv4.ip_unprivileged_port_start"), "0");
+        let _ = files::set(&sysctl_path("net.ipv4.ping_group_range"), &format!("0 {last_group}"));
+    }
     config.sysctls.iter().try_for_each(|(name, value)| configure(&sysctl_path(name), value))
 }
 

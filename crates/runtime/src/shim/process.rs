@@ -8,7 +8,7 @@ use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::{mem, ptr};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitStatus};
 
 use crate::error::{Context, Result};
 
@@ -50,6 +50,18 @@ pub fn execute(program: &Path, args: &[String], env: &[String]) -> io::Error {
     // SAFETY: the strings end in NUL and the lists in null, and all outlive the call.
     unsafe { libc::execve(program.as_ptr(), args.as_ptr(), env.as_ptr()) };
     io::Error::last_os_error()
+}
+
+/// A child's exit code, or as in a shell 128 plus the number of the signal that ended it.
+pub fn exit_code(status: WaitStatus) -> i32 {
+    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(255)
+}
+
+/// Makes those that are given standard input, output and error.
+pub fn connect_streams([input, output, error]: [Option<BorrowedFd>; 3]) -> rustix::io::Result<()> {
+    input.map(rustix::stdio::dup2_stdin).transpose()?;
+    output.map(rustix::stdio::dup2_stdout).transpose()?;
+    error.map(rustix::stdio::dup2_stderr).transpose().map(drop)
 }
 
 /// Closes every descriptor from `first` up. Their owners must never be used or dropped afterwards.

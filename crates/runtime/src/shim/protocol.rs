@@ -16,12 +16,13 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::rotation::LogRotation;
 use crate::api::{Exit, SandboxConfig};
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Result};
 use crate::files::{self, Durability};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const SOCKET: &str = "shim.sock";
 const MAX_DESCRIPTORS: usize = 3;
 
@@ -38,6 +39,9 @@ pub struct SandboxRecord {
     pub config: SandboxConfig,
     pub created_at: Timestamp,
     pub cgroup: Cgroup,
+    /// The OCI runtime that runs its containers, unless the shim does.
+    #[serde(default)]
+    pub runtime: Option<PathBuf>,
 }
 
 impl SandboxRecord {
@@ -49,12 +53,20 @@ pub enum Request {
     /// Answered by `Ready`, and then by `Progress` whenever a container starts or exits.
     Watch,
     /// Answered by `Progress`.
-    Start { container: String },
+    Start {
+        container: String,
+        /// Since version 2.
+        #[serde(default)]
+        log_rotation: LogRotation,
+    },
     /// Answered by `Done`.
     Signal { container: String, signal: i32 },
     /// Comes with standard input, output and error unless it asks for a terminal. Answered by `Launched`, and then by
     /// `Exited`. Closing the connection kills the command.
     Exec { container: String, command: Vec<String>, tty: bool },
+    /// Since version 2. Comes with an eventfd, which is signalled when there is output, and files to append standard
+    /// output and error to. Answered by `Attached`, and by `Done` once the container has exited.
+    Attach { container: String, stdin: bool, stdout: bool, stderr: bool },
     /// Kills every container and ends the shim. Not answered.
     Shutdown,
 }
@@ -71,6 +83,14 @@ pub enum Reply {
     },
     /// Comes with the terminal's master, if there is one.
     Launched,
+    /// Comes with the terminal's master if there is one, and otherwise with the input pipe if `stdin` is set.
+    Attached {
+        /// Whether the client may write input.
+        stdin: bool,
+        /// Whether the container's input ends with the client's.
+        only_writer: bool,
+        tty: bool,
+    },
     Exited {
         code: i32,
     },

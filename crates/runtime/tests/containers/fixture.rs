@@ -11,6 +11,8 @@ pub struct Node {
     /// Too long for a socket's address, and with the characters that overlayfs options reserve.
     pub data_dir: PathBuf,
     pub scratch: TempDir,
+    /// That of the sandboxes that [`Node::sandbox`] makes.
+    pub handler: String,
 }
 
 impl Node {
@@ -18,7 +20,8 @@ impl Node {
         // Beside the executable, so that the built-in image can link to it.
         let scratch = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let data_dir = scratch.path().join(format!("a b,c:{}", "d".repeat(120)));
-        Self { runtime: Builtin::open(&data_dir).await.unwrap(), data_dir, scratch }
+        let handler = std::env::var(crate::HANDLER_VARIABLE).unwrap_or_default();
+        Self { runtime: Builtin::open(&data_dir).await.unwrap(), data_dir, scratch, handler }
     }
 
     /// Drops the runtime, as a reset requires, by swapping in one that has nothing to do.
@@ -27,7 +30,8 @@ impl Node {
     }
 
     pub async fn sandbox(&self) -> SandboxStatus {
-        self.runtime.run_sandbox(SandboxConfig { hostname: "pod".into(), ..Default::default() }).await.unwrap()
+        let config = SandboxConfig { hostname: "pod".into(), handler: self.handler.clone(), ..Default::default() };
+        self.runtime.run_sandbox(config).await.unwrap()
     }
 
     /// A container that performs the steps.
@@ -36,7 +40,12 @@ impl Node {
         ContainerConfig { image: BUILTIN_IMAGE.into(), args: act(steps)[1..].to_vec(), log_path, ..Default::default() }
     }
 
-    /// The same from an image that holds no program, with ours and its libraries mounted in.
+    /// A container that plays a role.
+    pub fn playing(&self, role: &str) -> ContainerConfig {
+        ContainerConfig { args: crate::roles::role(role), ..self.config(&[]) }
+    }
+
+    /// A container that performs the steps, from an image that holds no program, with ours and its libraries mounted in.
     pub fn config_in(&self, image: &str, steps: &[&str]) -> ContainerConfig {
         let libraries = ["/lib", "/lib64", "/usr"].into_iter().filter(|dir| Path::new(dir).exists());
         let mut mounts: Vec<_> = libraries.map(|dir| mount(dir.as_ref(), dir, true)).collect();
@@ -53,6 +62,11 @@ impl Node {
     /// Starts a container that waits, once it has performed the steps.
     pub async fn start_waiting(&self, sandbox: &SandboxStatus, mut config: ContainerConfig) -> ContainerId {
         config.args.extend(["echo waiting".into(), "wait".into()]);
+        self.start_playing(sandbox, config).await
+    }
+
+    /// Starts a container, and returns once it says that it is waiting.
+    pub async fn start_playing(&self, sandbox: &SandboxStatus, config: ContainerConfig) -> ContainerId {
         let log = config.log_path.clone();
         let id = self.start(sandbox, config).await;
         eventually(|| lines(&log).iter().any(|line| line == "waiting")).await;

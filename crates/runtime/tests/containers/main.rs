@@ -6,7 +6,10 @@ mod exec;
 mod fixture;
 mod images;
 mod lifecycle;
+mod processes;
 mod registry;
+mod roles;
+mod streams;
 mod workload;
 
 use std::process::{Command, ExitCode};
@@ -20,6 +23,7 @@ use fixture::Node;
 
 /// Holds the name of the test that a process is to run.
 const TEST_VARIABLE: &str = "KEELSON_RUNTIME_TEST";
+const HANDLER_VARIABLE: &str = "KEELSON_RUNTIME_HANDLER";
 
 type Test = for<'a> fn(&'a mut Node) -> LocalBoxFuture<'a, ()>;
 
@@ -48,11 +52,37 @@ const TESTS: &[(&str, Test)] = tests![
     exec::streams_and_exit_codes_arrive,
     exec::a_terminal_is_resized,
     exec::a_time_out_kills_the_command,
+    streams::clients_come_and_go,
+    streams::input_can_end_with_its_first_client,
+    streams::an_attached_terminal_is_resized,
+    streams::a_slow_client_holds_nothing_up,
+    streams::ports_are_forwarded,
+    streams::logs_rotate_while_the_runtime_is_away,
+    processes::a_pod_can_share_its_processes,
+    processes::a_container_can_join_another,
+    processes::host_processes_end_with_their_container,
+    processes::an_abandoned_command_dies_with_its_children,
+    processes::limits_change_and_usage_is_counted,
     images::layers_stack,
     images::every_archive_format_imports,
     images::bad_archives_leave_nothing,
     images::layers_stay_while_in_use,
+    images::layers_build_on_lower_ones,
+    images::an_image_serves_as_a_volume,
     registry::images_are_pulled,
+];
+
+/// With `--ignored`, the tests whose names begin so are run with runc as every pod's handler.
+const WITH_RUNC: [&str; 9] = [
+    "lifecycle::output",
+    "lifecycle::stopping",
+    "lifecycle::pods_outlive",
+    "lifecycle::a_dead_shim",
+    "lifecycle::reset_leaves",
+    "confinement::limits",
+    "exec::",
+    "streams::",
+    "processes::",
 ];
 
 fn main() -> ExitCode {
@@ -60,8 +90,10 @@ fn main() -> ExitCode {
         return code;
     }
     let args: Vec<String> = std::env::args().skip(1).collect();
-    if let Some(("act", steps)) = args.split_first().map(|(first, rest)| (first.as_str(), rest)) {
-        return workload::act(steps);
+    match args.split_first().map(|(first, rest)| (first.as_str(), rest)) {
+        Some(("act", steps)) => return workload::act(steps),
+        Some(("play", role)) => return roles::play(role),
+        _ => {}
     }
     if let Ok(name) = std::env::var(TEST_VARIABLE) {
         TESTS.iter().filter(|(known, _)| *known == name).for_each(|(_, test)| run(*test));
@@ -70,6 +102,8 @@ fn main() -> ExitCode {
 
     let filter = args.iter().find(|arg| !arg.starts_with('-')).map_or("", String::as_str);
     let names = TESTS.iter().map(|(name, _)| *name).filter(|name| name.contains(filter));
+    let handler = if args.iter().any(|arg| arg == "--ignored") { "runc" } else { "" };
+    let names = names.filter(|name| handler.is_empty() || WITH_RUNC.iter().any(|start| name.starts_with(start)));
     if args.iter().any(|arg| arg == "--list") {
         names.for_each(|name| println!("{name}: test"));
         return ExitCode::SUCCESS;
@@ -80,14 +114,17 @@ fn main() -> ExitCode {
     }
     // SAFETY: the descriptor table stays shared.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.expect("a network namespace");
-    let failed = names.filter(|name| !passes(name)).count();
+    let failed = names.filter(|name| !passes(name, handler)).count();
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Runs a test in a process and a mount namespace of its own.
-fn passes(name: &str) -> bool {
+fn passes(name: &str, handler: &str) -> bool {
     enter_mount_namespace();
-    let status = Command::new(std::env::current_exe().unwrap()).env(TEST_VARIABLE, name).status().unwrap();
+    let status = Command::new(std::env::current_exe().unwrap())
+        .envs([(TEST_VARIABLE, name), (HANDLER_VARIABLE, handler)])
+        .status()
+        .unwrap();
     println!("test {name} ... {}", if status.success() { "ok" } else { "FAILED" });
     status.success()
 }
