@@ -14,4 +14,4 @@ pub use error::PkiError;
 pub use files::write_private;
 pub use kubeconfig::{Credentials, Kubeconfig};
 pub use tls::{ClientVerifier, Subject, client_config, server_config};
-pub use unverified::unverified_client_config;
+pub use unverified::{unverified_client_config, unverified_client_config_as};

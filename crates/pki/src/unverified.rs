@@ -6,13 +6,20 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 
-use crate::PkiError;
-use crate::tls::provider;
+use crate::tls::{certificates, private_key, provider};
+use crate::{Identity, PkiError};
 
 /// Accepts any server and shows no identity. Send no credential over such a connection.
 pub fn unverified_client_config() -> Result<Arc<ClientConfig>, PkiError> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)).with_no_client_auth()))
+}
+
+/// Accepts any server and shows `identity`. Unlike a token, a certificate is of no use to a server that is an impostor.
+pub fn unverified_client_config_as(identity: &Identity) -> Result<Arc<ClientConfig>, PkiError> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer));
+    Ok(Arc::new(builder.with_client_auth_cert(certificates(&identity.certificate)?, private_key(&identity.key)?)?))
 }
 
 #[derive(Debug)]

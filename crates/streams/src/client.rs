@@ -1,13 +1,16 @@
-//! A client that runs one command over WebSocket and collects what it printed.
+//! A WebSocket client that runs one command and collects what it printed.
 
 use futures_util::{SinkExt, StreamExt};
 use http::header::{HeaderValue, SEC_WEBSOCKET_PROTOCOL};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite;
+pub use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::{self, Message};
 
 use crate::session::{Channel, decode_status};
-use crate::websocket::{CLOSE, V5, encode};
+use crate::websocket::Encoding;
+use crate::websocket::command::{CLOSE, V5};
 
 /// What a command printed, and how it ended.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -51,24 +54,34 @@ impl From<tungstenite::Error> for Error {
     }
 }
 
+/// Opens a WebSocket that speaks `protocol`, on a fresh HTTP/1.1 connection.
+pub async fn open<Io: AsyncRead + AsyncWrite + Unpin>(
+    io: Io,
+    path_and_query: &str,
+    protocol: &'static str,
+) -> Result<WebSocketStream<Io>, Error> {
+    let mut request = format!("ws://localhost{path_and_query}").into_client_request()?;
+    request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(protocol));
+    Ok(tokio_tungstenite::client_async(request, io).await?.0)
+}
+
 /// Requests `path_and_query` on `io`, a fresh HTTP/1.1 connection, sends `stdin` and waits for the command to end.
 pub async fn exec(
     io: impl AsyncRead + AsyncWrite + Unpin,
     path_and_query: &str,
     stdin: &[u8],
 ) -> Result<Output, Error> {
-    let mut request = format!("ws://localhost{path_and_query}").into_client_request()?;
-    request.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(V5));
-    let (mut sink, mut source) = tokio_tungstenite::client_async(request, io).await?.0.split();
+    let (mut sink, mut source) = open(io, path_and_query, V5).await?.split();
     let sending = async {
         for chunk in stdin.chunks(32 << 10) {
-            sink.send(encode(Channel::Stdin, chunk, false)).await?;
+            sink.send(Encoding::Binary.encode(Channel::Stdin as u8, chunk)).await?;
         }
         sink.send(Message::binary(vec![CLOSE, Channel::Stdin as u8])).await
     };
     let (mut output, mut status) = (Output::default(), Vec::new());
     let receiving = async {
-        while let Some(Message::Binary(message)) = source.next().await.transpose()? {
+        while let Some(message) = source.next().await.transpose()?.filter(|message| !message.is_close()) {
+            let Message::Binary(message) = message else { continue };
             let Some((number, data)) = message.split_first() else { continue };
             match Channel::from_number(*number) {
                 Some(Channel::Stdout) => output.stdout.extend(data),

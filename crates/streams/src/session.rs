@@ -1,15 +1,14 @@
 //! The streams of one command, whichever transport carries them.
 
-use std::pin::pin;
-
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc;
 
-/// How much of each stream is held before its writer has to wait.
-const BUFFER_BYTES: usize = 32 * 1024;
+use crate::transport::{CHUNK_BYTES, read_chunk};
+
+const INTERNAL_ERROR: &str = "Internal error occurred: ";
 
 /// Which streams the client asked for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -70,33 +69,31 @@ impl Channel {
     }
 }
 
-/// Takes what a transport receives from the client to the command.
-pub(crate) struct Input {
-    stdin: Option<DuplexStream>,
-    resize: mpsc::Sender<TerminalSize>,
-}
+/// Takes the client's standard input to the command. Dropping it ends the input.
+pub(crate) struct Stdin(Option<DuplexStream>);
 
-impl Input {
-    pub async fn deliver(&mut self, channel: Channel, data: &[u8]) {
-        match (channel, &mut self.stdin) {
-            (Channel::Stdin, Some(stdin)) => {
-                // A command may exit without reading all of its input.
-                let _ = stdin.write_all(data).await;
-            }
-            (Channel::Resize, _) => {
-                let sizes = serde_json::Deserializer::from_slice(data).into_iter::<Value>();
-                for size in sizes.map_while(Result::ok).filter_map(|size| terminal_size(&size)) {
-                    // Fails only if the command has no terminal.
-                    let _ = self.resize.send(size).await;
-                }
-            }
-            _ => {}
+impl Stdin {
+    pub async fn deliver(&mut self, data: &[u8]) {
+        if let Some(stdin) = &mut self.0 {
+            // A command may exit without reading all of its input.
+            let _ = stdin.write_all(data).await;
         }
     }
 
-    pub fn close(&mut self, channel: Channel) {
-        if channel == Channel::Stdin {
-            self.stdin = None;
+    pub fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
+/// Takes the sizes of the client's terminal to the command.
+pub(crate) struct Resize(mpsc::Sender<TerminalSize>);
+
+impl Resize {
+    pub async fn deliver(&self, data: &[u8]) {
+        let sizes = serde_json::Deserializer::from_slice(data).into_iter::<Value>();
+        for size in sizes.map_while(Result::ok).filter_map(|size| terminal_size(&size)) {
+            // Fails only if the command has no terminal.
+            let _ = self.0.send(size).await;
         }
     }
 }
@@ -115,18 +112,21 @@ pub(crate) enum StatusFormat {
     Json,
 }
 
-/// Starts `command`. The future hands the transport all output and then the status, and ends.
+/// The command's output and then its status, for the transport to send.
+pub(crate) type Output = mpsc::Receiver<(Channel, Bytes)>;
+
+/// Starts `command`, which runs in the returned future. Its `Output` ends after the status.
 pub(crate) fn start(
     wanted: Wanted,
     format: StatusFormat,
     command: Command,
-    output: mpsc::Sender<(Channel, Bytes)>,
-) -> (Input, impl Future<Output = ()>) {
-    let pipe = |wanted: bool| wanted.then(|| tokio::io::duplex(BUFFER_BYTES)).unzip();
+) -> (Stdin, Resize, Output, impl Future<Output = ()>) {
+    let pipe = |wanted: bool| wanted.then(|| tokio::io::duplex(CHUNK_BYTES)).unzip();
     let (stdin, stdin_writer) = pipe(wanted.stdin);
     let (stdout, stdout_reader) = pipe(wanted.stdout);
     let (stderr, stderr_reader) = pipe(wanted.stderr);
     let (resize, sizes) = mpsc::channel(16);
+    let (output, queued) = mpsc::channel(1);
     let running = command(Streams { stdin, stdout, stderr, resize: wanted.tty.then_some(sizes) });
     let finished = async move {
         let (outcome, (), ()) = tokio::join!(
@@ -138,29 +138,14 @@ pub(crate) fn start(
             let _ = output.send((Channel::Status, status.into())).await;
         }
     };
-    (Input { stdin: stdin_writer, resize }, finished)
+    (Stdin(stdin_writer), Resize(resize), queued, finished)
 }
 
 async fn forward(reader: Option<DuplexStream>, channel: Channel, output: &mpsc::Sender<(Channel, Bytes)>) {
     let Some(mut reader) = reader else { return };
-    loop {
-        let mut chunk = BytesMut::with_capacity(BUFFER_BYTES);
-        let read = reader.read_buf(&mut chunk).await.unwrap_or(0);
-        if read == 0 || output.send((channel, chunk.freeze())).await.is_err() {
-            return;
-        }
-    }
-}
-
-/// Drives a connection until everything is `sent`, or until `receiving` ends because the client has gone.
-pub(crate) async fn drive(sent: impl Future, receiving: impl Future) {
-    let mut receiving = pin!(receiving);
-    tokio::select! {
-        _ = sent => {}
-        _ = &mut receiving => return,
-    }
-    // Closing a socket that has unread input resets it, which would discard the output still in flight.
-    let _ = tokio::time::timeout(std::time::Duration::from_secs(30), receiving).await;
+    while let Some(chunk) = read_chunk(&mut reader).await
+        && output.send((channel, chunk)).await.is_ok()
+    {}
 }
 
 fn encode_status(outcome: Outcome, format: StatusFormat) -> Option<String> {
@@ -178,7 +163,7 @@ fn encode_status(outcome: Outcome, format: StatusFormat) -> Option<String> {
             "status": "Failure",
             "reason": "InternalError",
             "code": 500,
-            "message": format!("Internal error occurred: error executing command in container: {cause}"),
+            "message": format!("{INTERNAL_ERROR}{cause}"),
             "details": {"causes": [{"message": cause}]},
         }),
     };
@@ -196,5 +181,6 @@ pub(crate) fn decode_status(bytes: &[u8]) -> Outcome {
     }
     let mut causes = status["details"]["causes"].as_array().into_iter().flatten();
     let code = causes.find(|cause| cause["reason"] == "ExitCode").and_then(|cause| cause["message"].as_str());
-    code.and_then(|code| code.parse().ok()).ok_or_else(|| status["message"].as_str().unwrap_or_default().to_owned())
+    let message = status["message"].as_str().unwrap_or_default();
+    code.and_then(|code| code.parse().ok()).ok_or_else(|| message.trim_start_matches(INTERNAL_ERROR).to_owned())
 }

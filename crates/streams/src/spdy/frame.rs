@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::transport::CHUNK_BYTES;
+
 /// The sender has no more to say on the stream.
 pub const FIN: u8 = 1;
 const CONTROL_VERSION_3: u16 = 0x8003;
@@ -38,11 +40,14 @@ fn counted(text: &str) -> impl Iterator<Item = u8> {
     (text.len() as u32).to_be_bytes().into_iter().chain(text.bytes())
 }
 
-/// A frame from the client. Kubernetes' clients use no flow control, so its frames are among those ignored.
+pub type Headers = Vec<(String, String)>;
+
+/// A frame from the peer. Kubernetes uses no flow control, so its frames are among those ignored.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
-    Open { stream: u32, headers: Vec<(String, String)>, fin: bool },
+    Open { stream: u32, headers: Headers, fin: bool },
     Data { stream: u32, data: Vec<u8>, fin: bool },
+    Reset(u32),
     Ping(u32),
     Ignored,
 }
@@ -51,20 +56,32 @@ pub enum Frame {
 pub struct Reader<R> {
     io: R,
     zlib: Decompress,
+    /// The rest of a long data frame, which is handed out in pieces: its stream, its length, and whether it is the last.
+    unread: Option<(u32, usize, bool)>,
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
     pub fn new(io: R) -> Self {
-        Self { io, zlib: Decompress::new(true) }
+        Self { io, zlib: Decompress::new(true), unread: None }
     }
 
     pub async fn next(&mut self) -> io::Result<Frame> {
-        let (first, second) = (self.io.read_u32().await?, self.io.read_u32().await?);
-        let fin = (second >> 24) as u8 & FIN != 0;
-        let mut body = vec![0; (second & 0xff_ffff) as usize];
+        let (first, length, fin) = match self.unread.take() {
+            Some(rest) => rest,
+            None => {
+                let (first, second) = (self.io.read_u32().await?, self.io.read_u32().await?);
+                (first, (second & 0xff_ffff) as usize, (second >> 24) as u8 & FIN != 0)
+            }
+        };
+        let mut body = vec![0; length.min(CHUNK_BYTES)];
         self.io.read_exact(&mut body).await?;
+        let left = length - body.len();
         if first >> 31 == 0 {
-            return Ok(Frame::Data { stream: first, data: body, fin });
+            self.unread = (left > 0).then_some((first, left, fin));
+            return Ok(Frame::Data { stream: first, data: body, fin: fin && left == 0 });
+        }
+        if left > 0 {
+            return Err(io::Error::other(format!("a SPDY control frame of {length} bytes is too long")));
         }
         let mut rest = &body[..];
         Ok(match first as u16 {
@@ -79,13 +96,13 @@ impl<R: AsyncRead + Unpin> Reader<R> {
                 self.headers(rest)?;
                 Frame::Data { stream, data: Vec::new(), fin }
             }
-            RST_STREAM => Frame::Data { stream: take_u32(&mut rest)?, data: Vec::new(), fin: true },
+            RST_STREAM => Frame::Reset(take_u32(&mut rest)?),
             PING => Frame::Ping(take_u32(&mut rest)?),
             _ => Frame::Ignored,
         })
     }
 
-    fn headers(&mut self, block: &[u8]) -> io::Result<Vec<(String, String)>> {
+    fn headers(&mut self, block: &[u8]) -> io::Result<Headers> {
         let mut plain = Vec::with_capacity(MAX_HEADER_BYTES);
         let before = self.zlib.total_in();
         if let Err(error) = self.zlib.decompress_vec(block, &mut plain, FlushDecompress::Sync) {
@@ -129,9 +146,9 @@ impl Encoder {
         Ok(control(SYN_REPLY, &[&stream.to_be_bytes()[..], &self.headers(&[])?].concat()))
     }
 
-    #[cfg(test)]
-    pub fn open(&mut self, stream: u32, headers: &[(&str, &str)]) -> Vec<u8> {
-        control(SYN_STREAM, &[&stream.to_be_bytes()[..], &[0; 6], &self.headers(headers).unwrap()].concat())
+    /// Opens a stream. Header names must be in lower case.
+    pub fn open(&mut self, stream: u32, headers: &[(&str, &str)]) -> io::Result<Vec<u8>> {
+        Ok(control(SYN_STREAM, &[&stream.to_be_bytes()[..], &[0; 6], &self.headers(headers)?].concat()))
     }
 
     fn headers(&mut self, headers: &[(&str, &str)]) -> io::Result<Vec<u8>> {
@@ -165,9 +182,17 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_long_frame_comes_in_pieces_and_ends_with_the_last() {
+        let bytes = data(3, FIN, &[7; CHUNK_BYTES + 1]);
+        let mut reader = Reader::new(&bytes[..]);
+        assert!(reader.next().await.unwrap() == Frame::Data { stream: 3, data: vec![7; CHUNK_BYTES], fin: false });
+        assert_eq!(reader.next().await.unwrap(), Frame::Data { stream: 3, data: vec![7], fin: true });
+    }
+
+    #[tokio::test]
     async fn a_damaged_frame_is_an_error() {
         let mut encoder = Encoder::new().unwrap();
-        let oversized = encoder.open(1, &[("name", &"x".repeat(MAX_HEADER_BYTES))]);
+        let oversized = encoder.open(1, &[("name", &"x".repeat(MAX_HEADER_BYTES))]).unwrap();
         for bytes in [control(SYN_STREAM, &[0; 3]), control(SYN_STREAM, &[7; 30]), control(PING, &[]), oversized] {
             assert!(Reader::new(&bytes[..]).next().await.is_err());
         }

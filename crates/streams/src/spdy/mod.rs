@@ -1,157 +1,207 @@
-//! The channel protocols over SPDY/3.1: the client opens a stream for each channel, and names it in a header.
+//! SPDY/3.1 as Kubernetes uses it: the client opens streams, and says in their headers what each is for.
+//!
+//! There is no flow control, so a stream that is not read holds up the connection's other streams.
 
-mod frame;
+pub(crate) mod command;
+pub(crate) mod frame;
+pub(crate) mod port_forward;
 
+use std::collections::HashMap;
 use std::io;
-use std::time::Duration;
+use std::sync::Arc;
 
+use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
-use self::frame::{Encoder, FIN, Frame, Reader};
-use crate::session::{self, Channel, Command, StatusFormat, Wanted};
+use self::frame::{Encoder, FIN, Frame, Headers, Reader};
+use crate::transport::{self, Connection};
 
-const V4: &str = "v4.channel.k8s.io";
-const V3: &str = "v3.channel.k8s.io";
-pub(crate) const PROTOCOLS: &[&str] = &[V4, V3, "v2.channel.k8s.io", "channel.k8s.io"];
+/// Two for each forwarded connection.
+const MAX_STREAMS: usize = 8192;
+const QUEUED_FRAMES: usize = 8;
 
-/// The `streamType` of each of `Channel::ALL`.
-const STREAM_TYPES: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
-const SET_UP_LIMIT: Duration = Duration::from_secs(30);
-/// Bounds what a client can send before it has opened all of its streams.
-const MAX_EARLY_BYTES: usize = 1 << 20;
+/// Which end of the connection this is. Its value is the parity of the ids that it chooses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Server = 0,
+    Client = 1,
+}
 
-/// The stream of each of `Channel::ALL`.
-type StreamIds = [Option<u32>; 5];
+enum Outgoing {
+    Open(u32, Vec<(&'static str, String)>),
+    Reply(u32),
+    Encoded(Vec<u8>),
+}
 
-pub(crate) async fn serve(
-    io: impl AsyncRead + AsyncWrite,
-    protocol: &str,
-    wanted: Wanted,
-    command: Command,
+/// Where a stream's frames go.
+struct Route {
+    /// `None` once the peer has finished.
+    data: Option<mpsc::Sender<Bytes>>,
+    reset: CancellationToken,
+}
+
+type Routes = Arc<Mutex<HashMap<u32, Route>>>;
+
+/// Opens and accepts streams. The connection closes once this and every [`Sink`] have been dropped.
+pub(crate) struct Session {
+    outgoing: mpsc::Sender<Outgoing>,
+    routes: Routes,
+    opened: mpsc::Receiver<(u32, Headers, Source, CancellationToken)>,
+    next_id: u32,
+}
+
+/// What the peer sends on a stream.
+pub(crate) type Source = mpsc::Receiver<Bytes>;
+
+pub(crate) struct Stream {
+    pub source: Source,
+    pub sink: Sink,
+}
+
+/// Sends on a stream. Dropping it forgets the stream, whose source then ends too.
+pub(crate) struct Sink {
+    id: u32,
+    outgoing: mpsc::Sender<Outgoing>,
+    routes: Routes,
+    reset: CancellationToken,
+}
+
+/// The future moves the frames, until either end closes the connection.
+pub(crate) fn connect(mut io: Box<dyn Connection>, side: Side) -> (Session, impl Future<Output = ()>) {
+    let (outgoing, queued) = mpsc::channel(QUEUED_FRAMES);
+    let (arrivals, opened) = mpsc::channel(QUEUED_FRAMES);
+    let (routes, pings) = (Routes::default(), outgoing.downgrade());
+    let session = Session { outgoing, routes: routes.clone(), opened, next_id: 1 };
+    let connection = async move {
+        let (reader, writer) = tokio::io::split(&mut io);
+        let (reading, writing) = (read(reader, side, &routes, arrivals, pings), write(writer, queued));
+        let is_finished = match side {
+            // A server that has stopped listening may still have output on its way.
+            Side::Client => transport::beside(reading, writing).await.is_ok(),
+            Side::Server => tokio::select! {
+                _ = reading => false,
+                written = writing => written.is_ok(),
+            },
+        };
+        routes.lock().drain().for_each(|(_, route)| route.reset.cancel());
+        if is_finished {
+            transport::linger(&mut io).await;
+        }
+    };
+    (session, connection)
+}
+
+fn add_route(routes: &Routes, id: u32, is_finished: bool) -> (Source, CancellationToken) {
+    let ((data, source), reset) = (mpsc::channel(QUEUED_FRAMES), CancellationToken::new());
+    routes.lock().insert(id, Route { data: (!is_finished).then_some(data), reset: reset.clone() });
+    (source, reset)
+}
+
+async fn read(
+    io: impl AsyncRead + Unpin,
+    side: Side,
+    routes: &Routes,
+    arrivals: mpsc::Sender<(u32, Headers, Source, CancellationToken)>,
+    pings: mpsc::WeakSender<Outgoing>,
 ) -> io::Result<()> {
-    let (reader, mut writer) = tokio::io::split(io);
-    let mut reader = Reader::new(BufReader::new(reader));
-    let expected = [wanted.stdin, wanted.stdout, wanted.stderr, true, wanted.tty && matches!(protocol, V3 | V4)];
-    let (streams, early) =
-        tokio::time::timeout(SET_UP_LIMIT, accept_streams(&mut reader, &mut writer, expected)).await??;
-
-    let format = if protocol == V4 { StatusFormat::Json } else { StatusFormat::Text };
-    let (output, mut queued) = mpsc::channel(4);
-    let (pong, mut pings) = mpsc::channel(4);
-    let (mut input, finished) = session::start(wanted, format, command, output);
-    let sending = async move {
-        loop {
-            let frame = tokio::select! {
-                Some(id) = pings.recv() => frame::ping(id),
-                next = queued.recv() => match next {
-                    Some((channel, data)) => frame::data(streams[channel as usize].unwrap_or_default(), 0, &data),
-                    None => break,
-                },
-            };
-            send(&mut writer, &frame).await?;
-        }
-        let ends: Vec<_> = streams.into_iter().flatten().flat_map(|stream| frame::data(stream, FIN, &[])).collect();
-        send(&mut writer, &ends).await
-    };
-    let receiving = async {
-        let mut early = early.into_iter();
-        loop {
-            let frame = match early.next() {
-                Some(frame) => frame,
-                None => reader.next().await?,
-            };
-            match frame {
-                Frame::Data { stream, data, fin } => {
-                    let Some(channel) = Channel::ALL.into_iter().find(|it| streams[*it as usize] == Some(stream))
-                    else {
-                        continue;
-                    };
-                    input.deliver(channel, &data).await;
-                    if fin {
-                        input.close(channel);
-                    }
+    // A ping can be left out when other frames are waiting to be sent.
+    let ping = |id| drop(pings.upgrade().map(|outgoing| outgoing.try_send(Outgoing::Encoded(frame::ping(id)))));
+    let (mut reader, mut last_opened) = (Reader::new(BufReader::new(io)), 0);
+    loop {
+        match reader.next().await? {
+            Frame::Open { stream, headers, fin } => {
+                if side == Side::Client || stream <= last_opened || routes.lock().len() >= MAX_STREAMS {
+                    return Err(io::Error::other("the peer opened a stream out of turn, or too many"));
                 }
-                // An answer can be dropped when output is flowing anyway.
-                Frame::Ping(id) => drop(pong.try_send(id)),
-                Frame::Open { .. } => return Err::<(), _>(io::Error::other("the client opened a stream too many")),
-                Frame::Ignored => {}
+                last_opened = stream;
+                let (source, reset) = add_route(routes, stream, fin);
+                arrivals.send((stream, headers, source, reset)).await.map_err(|_| closed())?;
             }
+            Frame::Data { stream, data, fin } => {
+                let queue = |route: &mut Route| if fin { route.data.take() } else { route.data.clone() };
+                let queue = routes.lock().get_mut(&stream).and_then(queue);
+                if let Some(queue) = queue.filter(|_| !data.is_empty()) {
+                    transport::enqueue(&queue, data.into(), || ping(2 + side as u32)).await;
+                }
+            }
+            Frame::Reset(stream) => routes.lock().remove(&stream).into_iter().for_each(|route| route.reset.cancel()),
+            Frame::Ping(id) if id % 2 != side as u32 => ping(id),
+            Frame::Ping(_) | Frame::Ignored => {}
         }
-    };
-    session::drive(async { tokio::join!(finished, sending) }, receiving).await;
+    }
+}
+
+async fn write(mut io: impl AsyncWrite + Unpin, mut queued: mpsc::Receiver<Outgoing>) -> io::Result<()> {
+    let mut encoder = Encoder::new()?;
+    while let Some(next) = queued.recv().await {
+        let bytes = match next {
+            Outgoing::Open(id, headers) => {
+                encoder.open(id, &headers.iter().map(|(name, value)| (*name, &**value)).collect::<Vec<_>>())?
+            }
+            Outgoing::Reply(id) => encoder.reply(id)?,
+            Outgoing::Encoded(bytes) => bytes,
+        };
+        io.write_all(&bytes).await?;
+        if queued.is_empty() {
+            io.flush().await?;
+        }
+    }
     Ok(())
 }
 
-/// Accepts streams until the `expected` ones are open. Returns them, and the data that came meanwhile.
-async fn accept_streams(
-    reader: &mut Reader<impl AsyncRead + Unpin>,
-    writer: &mut (impl AsyncWrite + Unpin),
-    expected: [bool; 5],
-) -> io::Result<(StreamIds, Vec<Frame>)> {
-    let (mut streams, mut early, mut early_bytes) = (StreamIds::default(), Vec::new(), 0);
-    let mut encoder = Encoder::new()?;
-    while streams.iter().zip(expected).any(|(stream, expected)| expected && stream.is_none()) {
-        let frame = match reader.next().await? {
-            Frame::Open { stream, headers, fin } => {
-                let kind = headers.iter().find(|(name, _)| name.eq_ignore_ascii_case("streamType"));
-                let index = STREAM_TYPES.iter().position(|known| kind.is_some_and(|(_, kind)| kind == known));
-                streams[index.ok_or_else(|| io::Error::other(format!("unexpected stream type {kind:?}")))?] =
-                    Some(stream);
-                send(writer, &encoder.reply(stream)?).await?;
-                Frame::Data { stream, data: Vec::new(), fin }
-            }
-            other => other,
-        };
-        early_bytes += size_of::<Frame>() + if let Frame::Data { data, .. } = &frame { data.len() } else { 0 };
-        if early_bytes > MAX_EARLY_BYTES {
-            return Err(io::Error::other("the client sent too much before opening its streams"));
-        }
-        early.push(frame);
-    }
-    Ok((streams, early))
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::BrokenPipe, "the connection has closed")
 }
 
-async fn send(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
-    writer.write_all(bytes).await?;
-    writer.flush().await
+impl Session {
+    pub async fn open(&mut self, headers: Vec<(&'static str, String)>) -> io::Result<Stream> {
+        let id = self.next_id;
+        self.next_id += 2;
+        let (source, reset) = add_route(&self.routes, id, false);
+        self.outgoing.send(Outgoing::Open(id, headers)).await.map_err(|_| closed())?;
+        Ok(Stream { source, sink: self.sink(id, reset) })
+    }
+
+    /// The next stream that the peer opens, or `None` once the peer has gone.
+    pub async fn accept(&mut self) -> Option<(Headers, Stream)> {
+        let (id, headers, source, reset) = self.opened.recv().await?;
+        self.outgoing.send(Outgoing::Reply(id)).await.ok()?;
+        Some((headers, Stream { source, sink: self.sink(id, reset) }))
+    }
+
+    fn sink(&self, id: u32, reset: CancellationToken) -> Sink {
+        Sink { id, outgoing: self.outgoing.clone(), routes: self.routes.clone(), reset }
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use tokio::io::AsyncBufReadExt;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_command_runs_once_its_streams_are_open() {
-        let mut io = BufReader::new(crate::tests::server());
-        let request = "POST /cat HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n\
-            X-Stream-Protocol-Version: v5.channel.k8s.io\r\nX-Stream-Protocol-Version: v4.channel.k8s.io\r\n\r\n";
-        send(&mut io, request.as_bytes()).await.unwrap();
-        let mut head = String::new();
-        while io.read_line(&mut head).await.unwrap() > 2 {}
-        assert!(head.starts_with("HTTP/1.1 101") && head.contains(V4), "{head}");
-
-        let mut encoder = Encoder::new().unwrap();
-        let mut open = |stream, kind| encoder.open(stream, &[("streamtype", kind)]);
-        let (early, late) = (frame::data(3, 0, b"early "), frame::data(3, FIN, b"late"));
-        send(
-            &mut io,
-            &[open(1, "error"), open(3, "stdin"), early, open(5, "stdout"), open(7, "stderr"), late].concat(),
-        )
-        .await
-        .unwrap();
-
-        let (mut reader, mut heard, mut ended) = (Reader::new(io), BTreeMap::<_, Vec<u8>>::new(), 0);
-        while ended < 4 {
-            let Frame::Data { stream, data, fin } = reader.next().await.unwrap() else { continue };
-            heard.entry(stream).or_default().extend(data);
-            ended += usize::from(fin);
-        }
-        assert_eq!((&*heard[&5], &*heard[&7]), (&b"early late"[..], &b"done"[..]));
-        assert_eq!(session::decode_status(&heard[&1]), Ok(7));
+impl Sink {
+    pub async fn send(&self, data: &[u8]) -> io::Result<()> {
+        self.outgoing.send(Outgoing::Encoded(frame::data(self.id, 0, data))).await.map_err(|_| closed())
     }
+
+    /// Ends this direction. There is nothing to end if the connection has closed.
+    pub async fn finish(&self) {
+        let _ = self.outgoing.send(Outgoing::Encoded(frame::data(self.id, FIN, &[]))).await;
+    }
+
+    /// Sends all of `reader`, unless the peer resets the stream first, and finishes.
+    pub async fn send_all(&self, mut reader: impl AsyncRead + Unpin) {
+        while let Some(Some(chunk)) = self.reset.run_until_cancelled(transport::read_chunk(&mut reader)).await
+            && self.send(&chunk).await.is_ok()
+        {}
+        self.finish().await;
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        self.routes.lock().remove(&self.id);
+    }
+}
+
+fn header<'a>(headers: &'a Headers, name: &str) -> Option<&'a str> {
+    headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| &**value)
 }
