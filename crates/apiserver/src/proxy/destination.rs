@@ -11,12 +11,12 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::exchange::Fault;
+use super::kubelet::{self, Paths};
 use crate::NodeStream;
 use crate::call::Call;
 use crate::registry::Registry;
 
-const KUBELET_PORT: i64 = 10250;
-const DIAL_DEADLINE: Duration = Duration::from_secs(30);
+pub const DIAL_DEADLINE: Duration = Duration::from_secs(30);
 
 pub enum Destination {
     /// The kubelet API of the node with this name.
@@ -40,7 +40,7 @@ impl Dialable {
     }
 }
 
-fn is_routable(ip: IpAddr) -> bool {
+pub fn is_routable(ip: IpAddr) -> bool {
     match ip {
         IpAddr::V4(ip) => {
             !(ip.octets()[0] == 0 || ip.is_loopback() || ip.is_link_local() || ip.is_multicast() || ip.is_broadcast())
@@ -74,10 +74,9 @@ impl Destination {
                 Dialable::new(object.str_at("status.podIP"), number(first.unwrap_or(if tls { 443 } else { 80 }))?)?
             }
             _ => {
-                let stated = object.i64_at("status.daemonEndpoints.kubeletEndpoint.Port").filter(|port| *port > 0);
-                let kubelet = stated.unwrap_or(KUBELET_PORT);
-                match number(kubelet)? {
-                    port if i64::from(port) == kubelet => return Ok(Self::Kubelet(name.to_owned())),
+                let kubelet = kubelet::port(&object);
+                match number(kubelet.into())? {
+                    port if port == kubelet => return Ok(Self::Kubelet(name.to_owned())),
                     port => Dialable::new(node_ip(&object), port)?,
                 }
             }
@@ -95,7 +94,7 @@ impl Destination {
 
     pub async fn dial(&self, call: &Call<'_>) -> Result<Box<dyn NodeStream>, Fault> {
         let (address, tls) = match self {
-            Self::Kubelet(node) => return Ok(call.server.config.nodes.dial(node).await?),
+            Self::Kubelet(node) => return kubelet::dial(call.server, node, Paths::Any).await,
             Self::Socket { address, tls } => (address.0, *tls),
         };
         let connect = async {

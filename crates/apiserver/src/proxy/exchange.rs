@@ -16,6 +16,8 @@ use crate::wire::body::{self, Body, Response};
 use crate::wire::upgrade::Upgrade;
 use crate::wire::websocket;
 
+const COPY_BYTES: usize = 32 << 10;
+
 pub type Fault = Box<dyn Error + Send + Sync>;
 
 /// Sends `request` and returns whatever comes back. A redirect is an answer like any other.
@@ -43,8 +45,12 @@ pub fn splice(call: &Call<'_>, client: Upgrade, answer: http::Response<Incoming>
     let backend = hyper::upgrade::on(answer);
     client.spawn(&call.server.stopping, |mut client| async move {
         let mut backend = TokioIo::new(backend.await.map_err(io::Error::other)?);
-        tokio::io::copy_bidirectional(&mut client, &mut backend).await.map(drop)
+        tokio::io::copy_bidirectional_with_sizes(&mut client, &mut backend, COPY_BYTES, COPY_BYTES).await.map(drop)
     });
+    switched(headers)
+}
+
+pub fn switched(headers: HeaderMap) -> Response {
     let mut response = body::whole(StatusCode::SWITCHING_PROTOCOLS, "text/plain", Bytes::new());
     *response.headers_mut() = headers;
     response

@@ -3,8 +3,11 @@
 mod destination;
 mod exchange;
 mod forward;
+mod kubelet;
 mod links;
 mod streams;
+mod translate;
 
 pub use forward::forward;
+pub use kubelet::{KubeletAccess, read_kubelet};
 pub use streams::{connect, logs};

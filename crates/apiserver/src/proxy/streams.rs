@@ -14,6 +14,8 @@ use keelson_primitives::{FieldErrors, JsonExt, Status, time};
 use serde_json::Value;
 
 use super::exchange;
+use super::kubelet::{self, Paths};
+use super::translate::Translation;
 use crate::call::Call;
 use crate::wire::body::{self, Response};
 use crate::wire::query::Query;
@@ -37,7 +39,7 @@ pub async fn logs(call: &Call<'_>) -> Result<Response, Status> {
     Ok(body::streamed("text/plain", answer.into_body().into_data_stream().map_err(io::Error::other)))
 }
 
-/// `exec`, `attach` or `portforward`. Once both ends have switched protocols, bytes pass through untouched.
+/// `exec`, `attach` or `portforward`. Once both ends have switched protocols, bytes pass through or are translated.
 pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<Upgrade>) -> Result<Response, Status> {
     call.admit_without_object(call.admission(Operation::Connect, call.target.name, None, false)).await?;
     let pod = call.stored()?.to_value();
@@ -46,9 +48,16 @@ pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<Upgrade>) 
         return Err(Status::bad_request(format!("pod {} does not have a host assigned", pod.name())));
     }
     let client = upgrade.ok_or_else(|| Status::bad_request("Upgrade request required"))?;
-    let answer = ask_node(call, &pod, method, &path, upgrade_headers(call.headers)).await?;
+    let translation = Translation::of(call).filter(|_| kubelet::is_remote(call.server, pod.str_at("spec.nodeName")));
+    let answer = match &translation {
+        Some(translation) => ask_node(call, &pod, Method::POST, &path, translation.request_headers()).await?,
+        None => ask_node(call, &pod, method, &path, upgrade_headers(call.headers)).await?,
+    };
     if answer.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Err(refusal(answer).await);
+    }
+    if let Some(translation) = translation {
+        return Ok(translation.start(call, client, answer));
     }
     let headers = upgrade_headers(answer.headers());
     Ok(exchange::splice(call, client, answer, headers))
@@ -138,7 +147,7 @@ async fn ask_node(
         let mut request =
             http::Request::builder().method(method).uri(path).header(HOST, node).body(body::full(Bytes::new()))?;
         request.headers_mut().extend(headers);
-        exchange::send(call.server.config.nodes.dial(node).await?, request).await
+        exchange::send(kubelet::dial(call.server, node, Paths::Fixed).await?, request).await
     };
     exchange.await.map_err(|error| Status::unavailable(format!("error dialing backend on node {node}: {error}")))
 }

@@ -1,0 +1,139 @@
+//! Reaches the kubelet API of a node: in this process, or over TLS at the address in the node's status.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::HOST;
+use http_body_util::{BodyExt, Limited};
+use keelson_admission::Lookup;
+use keelson_pki::{Identity, PkiError};
+use keelson_primitives::JsonExt;
+use rustls::ClientConfig;
+use serde_json::Value;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::destination::{DIAL_DEADLINE, is_routable};
+use super::exchange::{self, Fault};
+use crate::NodeStream;
+use crate::server::Shared;
+use crate::wire::body;
+
+const DEFAULT_PORT: u16 = 10250;
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+const ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
+
+/// What the server needs to call kubelets over the network.
+#[derive(Clone)]
+pub struct KubeletAccess {
+    tls: Arc<ClientConfig>,
+    address_types: Arc<[String]>,
+}
+
+impl KubeletAccess {
+    /// Shows `identity` to kubelets. Their own certificates are checked only if there is a PEM `authority`, since
+    /// most kubelets sign theirs themselves.
+    pub fn new(identity: &Identity, authority: Option<&str>) -> Result<Self, PkiError> {
+        let mut tls = Arc::unwrap_or_clone(match authority {
+            Some(authority) => keelson_pki::client_config(authority, Some(identity))?,
+            None => keelson_pki::unverified_client_config_as(identity)?,
+        });
+        // Only HTTP/1.1 can switch protocols.
+        tls.alpn_protocols = vec![b"http/1.1".to_vec()];
+        Ok(Self { tls: Arc::new(tls), address_types: ADDRESS_TYPES.map(str::to_owned).into() })
+    }
+
+    /// Which of a node's addresses to use, best first.
+    #[must_use]
+    pub fn with_address_types(self, types: Vec<String>) -> Self {
+        Self { address_types: types.into(), ..self }
+    }
+
+    async fn dial(&self, node: &Value, paths: Paths) -> Result<Box<dyn NodeStream>, Fault> {
+        let no_address = || format!("no preferred addresses found; known addresses: {}", node.at("status.addresses"));
+        let host = preferred_address(node, &self.address_types).ok_or_else(no_address)?;
+        let found = tokio::net::lookup_host((host, port(node))).await?;
+        let addresses: Vec<SocketAddr> = found.filter(|address| paths.may_reach(address.ip())).collect();
+        if addresses.is_empty() {
+            return Err("address not allowed".into());
+        }
+        let socket = TcpStream::connect(&addresses[..]).await?;
+        socket.set_nodelay(true)?;
+        Ok(Box::new(TlsConnector::from(self.tls.clone()).connect(host.to_owned().try_into()?, socket).await?))
+    }
+}
+
+/// Who chooses the path of the request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Paths {
+    /// The server does: logs and streams.
+    Fixed,
+    /// The client does, through `nodes/proxy`.
+    Any,
+}
+
+impl Paths {
+    /// A kubelet may share the server's machine, but a client must not reach whatever else listens on its loopback.
+    fn may_reach(self, ip: IpAddr) -> bool {
+        is_routable(ip) || (self == Self::Fixed && ip.is_loopback())
+    }
+}
+
+/// A connection on which the kubelet of the node called `name` speaks HTTP/1.1, and knows who we are.
+pub async fn dial(server: &Shared, name: &str, paths: Paths) -> Result<Box<dyn NodeStream>, Fault> {
+    let nodes = &server.config.nodes;
+    let Some(access) = nodes.remote(name)? else { return Ok(nodes.dial(name).await?) };
+    let node = server.registry.get("nodes", "", name).ok_or_else(|| format!("nodes {name:?} not found"))?;
+    tokio::time::timeout(DIAL_DEADLINE, access.dial(&node, paths)).await?
+}
+
+/// The body of a successful GET of one of the server's own choosing.
+pub async fn read_kubelet(server: &Shared, node: &str, path_and_query: &str) -> Result<Bytes, Fault> {
+    let request = http::Request::get(path_and_query).header(HOST, node).body(body::full(Bytes::new()))?;
+    let (head, body) = exchange::send(dial(server, node, Paths::Fixed).await?, request).await?.into_parts();
+    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes();
+    if !head.status.is_success() {
+        return Err(format!("node {node} answered {}: {}", head.status, String::from_utf8_lossy(&body).trim()).into());
+    }
+    Ok(body)
+}
+
+/// Whether the node is reached over the network, so that it may be any kubelet with any runtime.
+pub fn is_remote(server: &Shared, name: &str) -> bool {
+    matches!(server.config.nodes.remote(name), Ok(Some(_)))
+}
+
+pub fn port(node: &Value) -> u16 {
+    let stated = node.i64_at("status.daemonEndpoints.kubeletEndpoint.Port").and_then(|port| u16::try_from(port).ok());
+    stated.filter(|port| *port > 0).unwrap_or(DEFAULT_PORT)
+}
+
+fn preferred_address<'a>(node: &'a Value, types: &[String]) -> Option<&'a str> {
+    let of_type = |wanted: &String| node.items_at("status.addresses").iter().find(|it| it.str_at("type") == wanted);
+    types.iter().find_map(of_type).map(|address| address.str_at("address"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_first_type_that_the_node_has_wins() {
+        let addresses = json!([{"type": "Hostname", "address": "a"}, {"type": "ExternalIP", "address": "192.0.2.1"}]);
+        let node = json!({"status": {"addresses": addresses}});
+        assert_eq!(preferred_address(&node, &ADDRESS_TYPES.map(str::to_owned)), Some("192.0.2.1"));
+        assert_eq!(preferred_address(&node, &["InternalDNS".to_owned()]), None);
+        assert_eq!(port(&node), 10250);
+    }
+
+    #[test]
+    fn loopback_is_for_logs_and_streams_only() {
+        for (ip, fixed, any) in [("192.0.2.1", true, true), ("127.0.0.1", true, false), ("169.254.1.2", false, false)] {
+            let ip = ip.parse().unwrap();
+            assert_eq!((Paths::Fixed.may_reach(ip), Paths::Any.may_reach(ip)), (fixed, any), "{ip}");
+        }
+    }
+}
