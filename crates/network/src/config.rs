@@ -23,6 +23,9 @@ pub struct Config {
     pub pod_range: Ipv4Net,
     /// The addresses of Services.
     pub service_range: Ipv4Net,
+    /// Whether a runtime's CNI plugins link pods and route to them, which leaves only Services to Keelson.
+    /// They may give out addresses from any range.
+    pub uses_cni: bool,
 }
 
 impl Config {
@@ -33,6 +36,7 @@ impl Config {
             cluster_range: Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16),
             pod_range: Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), NODE_PREFIX_LENGTH),
             service_range: Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 16),
+            uses_cni: false,
         }
     }
 
@@ -45,6 +49,11 @@ impl Config {
     /// The node's own address among its pods: the first of its range.
     pub(crate) fn cluster_address(&self) -> Ipv4Addr {
         Ipv4Addr::from_bits(self.pod_range.network().to_bits() + 1)
+    }
+
+    /// Where this node's pods may have their addresses.
+    pub(crate) fn local_pods(&self) -> Ipv4Net {
+        if self.uses_cni { Ipv4Net::default() } else { self.pod_range }
     }
 
     /// The ranges that Keelson routes, each with the flag that sets it.

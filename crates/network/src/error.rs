@@ -8,6 +8,10 @@ use keelson_rules::HostPort;
 /// A failure to set up or remove the network.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The node changed to CNI while pods had links of Keelson's.
+    #[error("pods are running on the built-in runtime; delete them, or run `keelson reset`, before changing --runtime")]
+    LinkedPods,
+
     /// A range is malformed, or overlaps the other.
     #[error("{flag} {range} {problem}")]
     InvalidRange {

@@ -23,6 +23,7 @@ const LABEL_PREFIX: &str = "lo:keel";
 /// Holds the path from which the label was made, so that a directory that was moved still knows its own.
 const LABEL_SOURCE: &str = "label-source";
 const IP_FORWARD: &str = "/proc/sys/net/ipv4/ip_forward";
+const BRIDGE_FILTERING: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
 const DEFAULT_MTU: u32 = 1500;
 
 /// Held by the one running Keelson that may change this network namespace.
@@ -109,6 +110,9 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
     if !pods.is_empty() && earlier.iter().any(|address| address.label != own.label) {
         return Err(Error::OtherCluster { data_dir: table_owner().unwrap_or_else(|| "ITS-DIRECTORY".into()) });
     }
+    if config.uses_cni && !pods.is_empty() {
+        return Err(Error::LinkedPods);
+    }
     let moved = earlier.iter().any(|address| address.network != own.network);
     if let Some((_, address)) = pods.iter().find(|(_, address)| moved || !config.pod_range.contains(address)) {
         let problem =
@@ -117,7 +121,9 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
     }
     let (own_routes, other_routes) = node.own_and_other_routes().doing("list routes")?;
     check_overlap(config, &others, &other_routes)?;
-    if node.lacks_veth() {
+    if config.uses_cni {
+        check_bridge_filtering();
+    } else if node.lacks_veth() {
         return Err(Error::KernelFeature { feature: "veth links", modules: "veth" });
     }
 
@@ -127,7 +133,7 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
     }
     record_label_source(&config.data_dir, &source)?;
     node.set_up(LOOPBACK).and_then(|()| node.add_address(&own)).doing("add the cluster address to lo")?;
-    add_routes(node, config, &own_routes).doing("add routes")?;
+    add_routes(node, config, &own_routes, &other_routes).doing("add routes")?;
     if !fs::read(IP_FORWARD).is_ok_and(|value| value.starts_with(b"1")) {
         fs::write(IP_FORWARD, "1").doing("turn on net.ipv4.ip_forward")?;
     }
@@ -145,10 +151,12 @@ pub fn prepare(node: &Routing, config: &Config) -> Result<BTreeMap<String, Ipv4A
 
 /// A route wider than a range, such as a VPN's to all of 10.0.0.0/8, does not show that the range is in use.
 fn check_overlap(config: &Config, addresses: &[Address], routes: &[Route]) -> Result<(), Error> {
-    for (flag, range) in config.ranges() {
+    for (flag, range) in config.ranges().into_iter().filter(|(flag, _)| !config.uses_cni || *flag != POD_RANGE_FLAG) {
         let connected =
             addresses.iter().map(|address| address.network.trunc()).filter(|network| overlap(range, *network));
         let routed = routes.iter().map(|route| route.destination).filter(|network| range.contains(network));
+        // Those who set up CNI often route the whole Service range, for the reason that `add_routes` does.
+        let routed = routed.filter(|network| !config.uses_cni || *network != range);
         if let Some(network) = connected.chain(routed).next() {
             return Err(Error::Overlap { flag, range, network });
         }
@@ -156,13 +164,24 @@ fn check_overlap(config: &Config, addresses: &[Address], routes: &[Route]) -> Re
     Ok(())
 }
 
+/// A reply from one pod to another on the same bridge is translated back only if the bridge shows it to nftables.
+fn check_bridge_filtering() {
+    if !fs::read(BRIDGE_FILTERING).is_ok_and(|value| value.starts_with(b"1")) {
+        tracing::warn!(
+            "pods that share a CNI bridge will not reach each other through Services; load the br_netfilter module \
+             and set net.bridge.bridge-nf-call-iptables=1"
+        );
+    }
+}
+
 /// Keeps both ranges off the default route, and lets the host reach Services without one.
-fn add_routes(node: &Routing, config: &Config, existing: &[Route]) -> io::Result<()> {
+fn add_routes(node: &Routing, config: &Config, existing: &[Route], others: &[Route]) -> io::Result<()> {
     let source = Some(config.cluster_address());
-    let wanted = [
-        Route { destination: config.cluster_range, ..Route::default() },
-        Route { destination: config.service_range, link: Some(LOOPBACK), gateway: None, source },
-    ];
+    // A CNI plugin's route to the same range would rank below this one.
+    let pods = (!config.uses_cni).then(|| Route { destination: config.cluster_range, ..Route::default() });
+    let services = Route { destination: config.service_range, link: Some(LOOPBACK), gateway: None, source };
+    let is_routed = others.iter().any(|route| route.destination == services.destination);
+    let wanted: Vec<_> = pods.into_iter().chain((!is_routed).then_some(services)).collect();
     for route in existing.iter().filter(|route| route.link.is_none_or(|link| link == LOOPBACK)) {
         if wanted.iter().all(|wanted| wanted.destination != route.destination) {
             allow_missing(node.delete_route(route))?;

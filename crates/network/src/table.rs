@@ -103,7 +103,7 @@ impl Table {
 
     fn install(&mut self) -> io::Result<()> {
         self.installed = Installed::Unknown;
-        let mut ruleset = Ruleset::empty(self.config.pod_range);
+        let mut ruleset = Ruleset::empty(self.config.local_pods());
         let mut transaction = Transaction::new(TABLE);
         transaction.delete_table();
         ruleset::add_table(&mut transaction, &self.config);
