@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use keelson_rules::HostPort;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 
+use crate::cgroup::PodCgroups;
 use crate::error::Result;
 use crate::usage::{ImageFilesystem, SandboxStats};
 
@@ -28,8 +31,10 @@ pub trait Runtime: Send + Sync {
     fn name(&self) -> &str;
     /// What the runtime is and can do, or why it does not answer.
     async fn info(&self) -> Result<RuntimeInfo>;
+    /// The cgroups of the pods, through which the node limits them together.
+    fn cgroups(&self) -> Arc<PodCgroups>;
 
-    /// Makes a pod's namespaces and cgroup. The new network namespace has `lo` up and nothing else.
+    /// Makes a pod's namespaces and cgroup. Unless the runtime owns the network, that has `lo` up and nothing else.
     async fn run_sandbox(&self, config: SandboxConfig) -> Result<SandboxStatus>;
     /// Kills what still runs in the sandbox and releases its namespaces. Container statuses remain.
     async fn stop_sandbox(&self, id: &str) -> Result<()>;
@@ -58,7 +63,7 @@ pub trait Runtime: Send + Sync {
     fn events(&self) -> mpsc::UnboundedReceiver<Event>;
 
     /// Runs a command in a container and returns its exit code once its output has been written.
-    /// Dropping the future kills the command.
+    /// Dropping the future kills the command, or with a CRI runtime hangs up on it.
     async fn exec(&self, id: &str, request: Exec) -> Result<i32>;
     /// Runs a command and collects its output. Past `timeout` it is killed, with
     /// [`Error::TimedOut`](crate::Error::TimedOut).
@@ -91,7 +96,9 @@ pub struct RuntimeInfo {
     pub not_ready: Option<String>,
     /// Whether the runtime gives sandboxes their addresses, as CRI runtimes do. If not, the node does.
     pub owns_network: bool,
-    /// The default one has the empty name.
+    /// Whether it can leave out the groups that an image gives its user.
+    pub strict_groups: bool,
+    /// The default one has the empty name. An older CRI runtime lists none, and may still have any.
     pub handlers: Vec<Handler>,
 }
 
@@ -166,6 +173,24 @@ pub struct SandboxConfig {
     /// Limits on all the containers together.
     pub resources: Resources,
     /// Stored for the caller and returned in the status.
+    pub annotations: BTreeMap<String, String>,
+    #[serde(skip)]
+    pub details: SandboxDetails,
+}
+
+/// What a CRI runtime must know of a pod before its first container. The built-in runtime needs none of it.
+#[derive(Debug, Clone, Default)]
+pub struct SandboxDetails {
+    /// Holds the logs of all the containers.
+    pub log_dir: PathBuf,
+    /// The text of the pod's `/etc/resolv.conf`.
+    pub resolv_conf: String,
+    pub host_ports: Vec<HostPort>,
+    /// Whether any container is.
+    pub privileged: bool,
+    pub se_linux: Option<SeLinux>,
+    /// The pod's own, from which runtimes and network plugins take settings.
+    pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -348,6 +373,11 @@ pub struct User {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
+}
+
+impl User {
+    /// Stands for the ids where a runtime does not report them. No process can have these.
+    pub const UNKNOWN: Self = Self { uid: u32::MAX, gid: u32::MAX, groups: Vec::new() };
 }
 
 /// A container as it is now.

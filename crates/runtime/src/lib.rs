@@ -1,18 +1,23 @@
-//! Images and containers: the [`Runtime`] that a node drives, and the [`Builtin`] one.
+//! Images and containers: the [`Runtime`] that a node drives, the [`Builtin`] one, and a client of [`Cri`] ones.
 
 mod api;
 mod builtin;
 mod cgroup;
+mod cri;
 mod error;
 mod files;
 mod image;
+mod seccomp;
 mod shim;
 mod spec;
 mod usage;
 
 pub use api::*;
-pub use builtin::{Builtin, check, end_pods, reset};
+pub use builtin::{Builtin, BuiltinSettings, check, end_pods, reset};
+pub use cgroup::{CgroupDriver, GroupLimits, PodCgroups, machine_usage};
+pub use cri::{Cri, CriSettings};
 pub use error::{Error, Result};
-pub use image::{BUILTIN_IMAGE, ImageStore, Reference};
+pub use image::{BUILTIN_IMAGE, ImageStore, Mirror, Reference, Registries};
 pub use shim::reexec;
+pub use shim::rotation::LogRotation;
 pub use usage::*;

@@ -4,12 +4,14 @@ use std::fs::{self, Permissions};
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 
-use keelson_runtime::{PidMode, SandboxConfig, SandboxMetadata, SandboxStatus};
+use keelson_primitives::Labels;
+use keelson_runtime::{PidMode, SandboxConfig, SandboxDetails, SandboxMetadata, SandboxStatus, SeLinux};
 
-use super::{etc, settings};
+use super::{etc, runtime_class};
 use crate::context::{Context, blocking};
 use crate::pod::Pod;
 use crate::volumes::remove_tree;
+use crate::{resources, security};
 
 /// Makes a sandbox in place of the `old` ones, and returns its id and addresses.
 pub async fn create(context: &Context, pod: &Pod, old: &[String]) -> Result<(String, Vec<IpAddr>), String> {
@@ -17,7 +19,7 @@ pub async fn create(context: &Context, pod: &Pod, old: &[String]) -> Result<(Str
     if !old.is_empty() || !pod.status.pod_ips.is_empty() {
         remove(context, &meta.uid, old).await?;
     }
-    let sysctls = spec.security_context.sysctls.iter();
+    let resolv_conf = resolv_conf(pod);
     let config = SandboxConfig {
         metadata: SandboxMetadata {
             namespace: meta.namespace.to_string(),
@@ -28,13 +30,21 @@ pub async fn create(context: &Context, pod: &Pod, old: &[String]) -> Result<(Str
         hostname: etc::hostname(pod)?,
         host_network: spec.host_network,
         host_ipc: spec.host_ipc,
-        pid: if spec.host_pid { PidMode::Host } else { PidMode::Container },
-        sysctls: sysctls.map(|sysctl| (sysctl.name.replace('/', "."), sysctl.value.clone())).collect(),
-        resources: settings::cgroup(&pod.needs.requests, &pod.needs.limits),
+        pid: match (spec.host_pid, spec.share_process_namespace) {
+            (true, _) => PidMode::Host,
+            (_, true) => PidMode::Pod,
+            _ => PidMode::Container,
+        },
+        handler: runtime_class::handler(context, pod).await?,
+        sysctls: security::sysctls(pod),
+        user_namespace: security::user_namespace(context, pod).await?,
+        qos: resources::qos(pod),
+        resources: resources::pod_limits(context, pod),
+        details: details(context, pod, resolv_conf.clone()),
         ..SandboxConfig::default()
     };
     let sandbox = context.runtime.run_sandbox(config).await.map_err(describe)?;
-    match connect(context, pod, &sandbox).await {
+    match connect(context, pod, &sandbox, resolv_conf).await {
         Ok(addresses) => Ok((sandbox.id, addresses)),
         Err(cause) => {
             // The first cause is the one to report. What this leaves is swept up when the node next starts.
@@ -44,26 +54,48 @@ pub async fn create(context: &Context, pod: &Pod, old: &[String]) -> Result<(Str
     }
 }
 
-/// Gives a sandbox its address and the files that name it.
-async fn connect(context: &Context, pod: &Pod, sandbox: &SandboxStatus) -> Result<Vec<IpAddr>, String> {
-    let addresses = vec![match &sandbox.netns {
-        Some(netns) => {
-            context.network.attach(&pod.metadata.uid, netns, &pod.needs.host_ports).await.map_err(describe)?.ipv4.into()
-        }
-        None => context.config.address,
-    }];
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let mut resolver = read("/etc/resolv.conf");
+fn details(context: &Context, pod: &Pod, resolv_conf: String) -> SandboxDetails {
+    let owned = |labels: &Labels| labels.iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+    let se_linux = pod.spec.security_context.se_linux_options.as_ref().map(|label| SeLinux {
+        user: label.user.clone(),
+        role: label.role.clone(),
+        r#type: label.kind.clone(),
+        level: label.level.clone(),
+    });
+    SandboxDetails {
+        log_dir: context.pod_dir(&pod.metadata.uid).root().to_owned(),
+        resolv_conf,
+        host_ports: pod.needs.host_ports.clone(),
+        privileged: pod.containers().any(|(_, container)| container.security_context.privileged),
+        se_linux,
+        labels: owned(&pod.metadata.labels),
+        annotations: owned(&pod.annotations),
+    }
+}
+
+fn resolv_conf(pod: &Pod) -> String {
+    let mut resolver = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     // systemd-resolved answers on loopback, which a pod with a network of its own cannot reach.
     if !pod.spec.host_network && resolver.contains("nameserver 127.0.0.53") {
         resolver = fs::read_to_string("/run/systemd/resolve/resolv.conf").unwrap_or(resolver);
     }
-    let host_names = if pod.spec.host_network { read("/etc/hosts") } else { String::new() };
+    etc::resolv_conf(pod, &resolver)
+}
+
+/// Gives a sandbox its address, unless the runtime has, and the files that name it.
+async fn connect(
+    context: &Context,
+    pod: &Pod,
+    sandbox: &SandboxStatus,
+    resolv_conf: String,
+) -> Result<Vec<IpAddr>, String> {
+    if let Some(netns) = &sandbox.netns {
+        context.network.attach(&pod.metadata.uid, netns, &pod.needs.host_ports).await.map_err(describe)?;
+    }
+    let addresses = addresses(context, sandbox).ok_or("the pod's link was removed while it was being made")?;
+    let host_names = pod.spec.host_network.then(|| fs::read_to_string("/etc/hosts").ok()).flatten().unwrap_or_default();
     let dir = context.pod_dir(&pod.metadata.uid);
-    let files = [
-        (dir.hosts(), etc::hosts(pod, &addresses, &host_names)),
-        (dir.resolv_conf(), etc::resolv_conf(pod, &resolver)),
-    ];
+    let files = [(dir.hosts(), etc::hosts(pod, &addresses, &host_names)), (dir.resolv_conf(), resolv_conf)];
     let write = move || {
         fs::create_dir_all(dir.root())?;
         for (path, text) in files {
@@ -78,10 +110,16 @@ async fn connect(context: &Context, pod: &Pod, sandbox: &SandboxStatus) -> Resul
 
 /// The addresses that a sandbox was given earlier.
 pub fn addresses(context: &Context, sandbox: &SandboxStatus) -> Option<Vec<IpAddr>> {
-    Some(vec![match sandbox.netns {
-        Some(_) => context.network.addresses(&sandbox.metadata.uid)?.ipv4.into(),
-        None => context.config.address,
-    }])
+    Some(match sandbox.netns {
+        Some(_) => vec![context.network.addresses(&sandbox.metadata.uid)?.ipv4.into()],
+        None if sandbox.addresses.is_empty() => vec![context.config.address],
+        None => one_of_each_family(&sandbox.addresses),
+    })
+}
+
+/// CNI plugins may give more addresses than a pod's status can hold. The node's own family, IPv4, comes first.
+fn one_of_each_family(addresses: &[IpAddr]) -> Vec<IpAddr> {
+    [true, false].iter().filter_map(|v4| addresses.iter().copied().find(|it| it.is_ipv4() == *v4)).collect()
 }
 
 /// Frees what a finished pod holds. Its logs stay, and so does the runtime's record of how its containers ended.
