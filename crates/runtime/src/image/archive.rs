@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::addition::Addition;
+use super::bounds::Allowance;
 use super::digest::Digest;
-use super::layer::{confine, decompress};
+use super::layer::confine;
 use super::manifest::{Config, Descriptor, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Manifest, select_platform};
 use super::reference::Reference;
-use super::store::Addition;
 use crate::api::Image;
 use crate::error::{Context, Result, fail};
 
@@ -45,6 +46,7 @@ pub fn import(addition: &Addition, path: &Path) -> Result<Vec<Image>> {
                 addition.unpack_layer(&mut archive.member(member)?, blob.as_ref(), layer)?;
             }
         }
+        addition.stack(&image.config)?;
     }
     images.iter().map(|image| addition.commit(&image.config, &image.names)).collect()
 }
@@ -124,7 +126,7 @@ impl Archive {
         if !is_plain_tar(&file) {
             let mut spool = || {
                 let mut copy = File::options().read(true).write(true).create_new(true).open(addition.scratch())?;
-                io::copy(&mut decompress(&mut file)?, &mut copy)?;
+                io::copy(&mut Allowance::default().decompress(&mut file)?, &mut copy)?;
                 copy.rewind().map(|()| copy)
             };
             file = spool().context("cannot read it")?;

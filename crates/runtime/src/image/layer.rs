@@ -5,22 +5,31 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 use tar::EntryType;
 
+use super::bounds::Allowance;
 use super::extended::{Attribute, Recorder};
+use super::lookup::MAX_LINKS;
+use super::merge::LooseEnds;
 use crate::error::{Context, Result};
 use crate::files::{fd_path, open_dir};
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 const OPAQUE_XATTR: &str = "trusted.overlay.opaque";
+/// Counts implied directories too. An empty file takes no space, but it takes an inode.
+const MAX_ENTRIES: usize = if cfg!(test) { 100 } else { 1_000_000 };
+/// Paths are held in memory until the layer ends.
+const MAX_NAME_BYTES: usize = 256 << 20;
+static ZEROS: [u8; 1 << 17] = [0; 1 << 17];
 
 /// Whether a directory hides the layers below it.
 pub fn is_opaque(dir: &Path) -> bool {
@@ -28,23 +37,21 @@ pub fn is_opaque(dir: &Path) -> bool {
     rustix::fs::lgetxattr(dir, OPAQUE_XATTR, &mut value[..]) == Ok(1) && value == *b"y"
 }
 
-/// Undoes gzip or zstd compression. Media types are often wrong, so the content decides.
-pub fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
-    let mut magic = Vec::new();
-    source.by_ref().take(4).read_to_end(&mut magic)?;
-    let whole: Box<dyn BufRead> =
-        Box::new(BufReader::with_capacity(1 << 17, io::Cursor::new(magic.clone()).chain(source)));
-    Ok(match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::with_buffer(whole)?),
-        _ => Box::new(whole),
-    })
-}
-
 /// Unpacks an uncompressed tar stream into the empty directory `root`.
-pub fn unpack(tar: &mut dyn Read, root: &Path) -> Result<()> {
-    let mut layer =
-        Layer { root: open_dir(root)?, whiteouts: Vec::new(), directories: Vec::new(), buffer: vec![0; 1 << 17] };
+pub fn unpack(tar: &mut dyn Read, root: &Path, allowance: Allowance) -> Result<LooseEnds> {
+    let root = open_dir(root)?;
+    let mut layer = Layer {
+        real_root: fs::read_link(fd_path(&root)).context("cannot find the layer's directory")?,
+        root,
+        whiteouts: Vec::new(),
+        directories: Vec::new(),
+        ends: LooseEnds::default(),
+        buffer: vec![0; ZEROS.len()],
+        allowance,
+        file_bytes: 0,
+        entries_left: MAX_ENTRIES,
+        name_bytes_left: MAX_NAME_BYTES,
+    };
     let recorder = Recorder::new(tar);
     let mut source = &recorder;
     let mut archive = tar::Archive::new(&mut source as &mut dyn Read);
@@ -57,27 +64,35 @@ pub fn unpack(tar: &mut dyn Read, root: &Path) -> Result<()> {
         recorder.start();
     }
     // A whiteout applies to lower layers only, wherever it stands among this layer's entries.
-    for path in &layer.whiteouts {
-        layer.white_out(path).context(format_args!("cannot hide {path:?}"))?;
+    for path in std::mem::take(&mut layer.whiteouts) {
+        layer.white_out(&path).context(format_args!("cannot hide {path:?}"))?;
     }
     // Filling a directory changes its time. A later entry may have replaced the directory, so errors are expected.
     for (path, time) in &layer.directories {
-        let _ = layer.place(path).and_then(|place| place.set_time(*time));
+        let _ = layer.find(path).map(|place| place.set_time(*time));
     }
-    Ok(())
+    Ok(layer.ends)
 }
 
 struct Layer {
     root: OwnedFd,
+    real_root: PathBuf,
     whiteouts: Vec<PathBuf>,
     directories: Vec<(PathBuf, u64)>,
+    ends: LooseEnds,
     buffer: Vec<u8>,
+    allowance: Allowance,
+    /// Sparse files make this more than the stream's length.
+    file_bytes: u64,
+    entries_left: usize,
+    name_bytes_left: usize,
 }
 
 type Entry<'a, 'b> = tar::Entry<'a, &'b mut dyn Read>;
 
 impl Layer {
     fn add(&mut self, name: &Path, entry: &mut Entry, attributes: &[Attribute]) -> io::Result<()> {
+        self.count(name)?;
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             return Ok(());
@@ -128,63 +143,120 @@ impl Layer {
             EntryType::Fifo => rustix::fs::mknodat(dir, name, FileType::Fifo, Mode::RUSR, 0)?,
             EntryType::Link => {
                 let target = confine(&target)?;
-                let original = self.place(&target)?;
-                if original.kind()?.is_none() {
-                    return Err(io::Error::other(format!(
-                        "it is a hard link to {target:?}, which is not in this layer"
-                    )));
+                if let Some(original) = self.find(&target) {
+                    return Ok(rustix::fs::linkat(&original.dir, original.name, dir, name, AtFlags::empty())?);
                 }
-                return Ok(rustix::fs::linkat(&original.dir, original.name, dir, name, AtFlags::empty())?);
+                self.count(&target)?;
+                self.ends.links.push((self.real_path(dir)?.join(name).into(), target.into()));
+                return Ok(());
             }
             other => return Err(io::Error::other(format!("entries of type {other:?} are not supported"))),
         }
         place.set_attributes(entry.header(), attributes)?;
         let time = entry.header().mtime().unwrap_or(0);
         if is_dir {
+            if !self.ends.implied.is_empty() {
+                self.ends.implied.remove(self.real_path(dir)?.join(name).as_os_str());
+            }
             self.directories.push((path.clone(), time));
             return Ok(());
         }
         place.set_time(time)
     }
 
-    fn copy(&mut self, entry: &mut Entry, mut file: File) -> io::Result<()> {
+    fn count(&mut self, name: &Path) -> io::Result<()> {
+        let left = self.entries_left.checked_sub(1).zip(self.name_bytes_left.checked_sub(name.as_os_str().len()));
+        (self.entries_left, self.name_bytes_left) = left.ok_or_else(|| {
+            let limits = format!("{MAX_ENTRIES} entries or {} MiB of names", MAX_NAME_BYTES >> 20);
+            io::Error::other(format!("the layer has more than {limits}, as a decompression bomb does"))
+        })?;
+        Ok(())
+    }
+
+    /// Long runs of zeros become holes, so a sparse file stays sparse.
+    fn copy(&mut self, entry: &mut Entry, file: File) -> io::Result<()> {
+        const SHORTEST_HOLE: usize = 4096;
+        let (mut length, mut ends_in_hole) = (0, false);
         loop {
-            match entry.read(&mut self.buffer)? {
-                0 => return Ok(()),
-                count => io::Write::write_all(&mut file, &self.buffer[..count])?,
+            let count = entry.read(&mut self.buffer)?;
+            if count == 0 {
+                return if ends_in_hole { file.set_len(length) } else { Ok(()) };
             }
+            self.file_bytes += count as u64;
+            self.allowance.check(self.file_bytes)?;
+            ends_in_hole = count >= SHORTEST_HOLE && self.buffer[..count] == ZEROS[..count];
+            if !ends_in_hole {
+                file.write_all_at(&self.buffer[..count], length)?;
+            }
+            length += count as u64;
         }
     }
 
-    fn white_out(&self, path: &Path) -> io::Result<()> {
+    fn white_out(&mut self, path: &Path) -> io::Result<()> {
         let place = self.place(path)?;
         match place.kind()? {
-            Some(FileType::Directory) => make_opaque(&place.path()),
+            Some(FileType::Directory) => {
+                // It replaces what is below, and so takes nothing from it.
+                self.ends.implied.remove(self.real_path(&place.dir)?.join(place.name).as_os_str());
+                make_opaque(&place.path())
+            }
             Some(_) => Ok(()),
             None => Ok(rustix::fs::mknodat(&place.dir, place.name, FileType::CharacterDevice, Mode::empty(), 0)?),
         }
     }
 
     /// Finds where a confined path lies, making the directories that the layer only implies.
-    fn place<'a>(&self, path: &'a Path) -> io::Result<Place<'a>> {
+    fn place<'a>(&mut self, path: &'a Path) -> io::Result<Place<'a>> {
         let parent = path.parent().unwrap_or(path);
         let dir = match self.resolve(parent) {
-            Err(Errno::NOENT) => self.make_directories(parent)?,
+            Err(Errno::NOENT) => self.make_directories(parent, &mut 0)?,
             dir => dir?,
         };
         Ok(Place { dir, name: path.file_name().unwrap_or(".".as_ref()) })
     }
 
-    fn make_directories(&self, path: &Path) -> io::Result<OwnedFd> {
+    /// Where a confined path lies, if the layer has something there.
+    fn find<'a>(&self, path: &'a Path) -> Option<Place<'a>> {
+        let dir = self.resolve(path.parent().unwrap_or(path)).ok()?;
+        Some(Place { dir, name: path.file_name().unwrap_or(".".as_ref()) })
+            .filter(|place| matches!(place.kind(), Ok(Some(_))))
+    }
+
+    fn make_directories(&mut self, path: &Path, links: &mut usize) -> io::Result<OwnedFd> {
         let (mut dir, mut walked) = (self.root.try_clone()?, PathBuf::new());
         for name in path {
             walked.push(name);
-            if rustix::fs::mkdirat(&dir, name, Mode::RWXU).is_ok() {
-                rustix::fs::chmodat(&dir, name, Mode::from_raw_mode(0o755), AtFlags::empty())?;
-            }
-            dir = self.resolve(&walked)?;
+            dir = match self.resolve(&walked) {
+                Err(Errno::NOENT) => self.imply(&dir, name, links)?,
+                found => found?,
+            };
         }
         Ok(dir)
+    }
+
+    /// Makes the directory `name`, or what it points to if it is a link to a directory of a lower layer.
+    fn imply(&mut self, parent: &OwnedFd, name: &OsStr, links: &mut usize) -> io::Result<OwnedFd> {
+        let parent_path = self.real_path(parent)?;
+        if let Ok(target) = fs::read_link(fd_path(parent).join(name)) {
+            *links += 1;
+            return if *links > MAX_LINKS {
+                Err(Errno::LOOP.into())
+            } else {
+                self.make_directories(&parent_path.join(target), links)
+            };
+        }
+        let path = parent_path.join(name);
+        self.count(&path)?;
+        rustix::fs::mkdirat(parent, name, Mode::RWXU)?;
+        rustix::fs::chmodat(parent, name, Mode::from_raw_mode(0o755), AtFlags::empty())?;
+        let made = self.resolve(&path)?;
+        self.ends.implied.insert(path.into());
+        Ok(made)
+    }
+
+    /// An open directory's path from the root, with no link on the way.
+    fn real_path(&self, dir: &OwnedFd) -> io::Result<PathBuf> {
+        Ok(fs::read_link(fd_path(dir))?.strip_prefix(&self.real_root).map_err(io::Error::other)?.to_owned())
     }
 
     fn resolve(&self, dir: &Path) -> rustix::io::Result<OwnedFd> {
@@ -258,7 +330,7 @@ impl Place<'_> {
     }
 }
 
-fn make_opaque(dir: &Path) -> io::Result<()> {
+pub fn make_opaque(dir: &Path) -> io::Result<()> {
     Ok(rustix::fs::lsetxattr(dir, OPAQUE_XATTR, b"y", XattrFlags::empty())?)
 }
 
@@ -297,7 +369,7 @@ mod tests {
         }
         let dir = tempfile::tempdir().unwrap();
         fs::create_dir(dir.path().join("root")).unwrap();
-        unpack(&mut &builder.into_inner().unwrap()[..], &dir.path().join("root")).map(|()| dir)
+        unpack(&mut &builder.into_inner().unwrap()[..], &dir.path().join("root"), Allowance::default()).map(|_| dir)
     }
 
     #[test]
@@ -319,11 +391,21 @@ mod tests {
     }
 
     #[test]
+    fn entries_and_implied_directories_are_counted() {
+        let deep = ["a", "b", "c"].map(|top| format!("{top}/{}file", "d/".repeat(40)));
+        let deep = deep.each_ref().map(|path| (EntryType::Regular, &**path, ""));
+        for entries in [&deep[..], &[(EntryType::Regular, "same", ""); MAX_ENTRIES + 1]] {
+            assert!(unpacked(&entries[..2]).is_ok());
+            assert!(unpacked(entries).unwrap_err().to_string().contains("more than 100 entries"));
+        }
+    }
+
+    #[test]
     fn impossible_entries_are_refused() {
         for (entry, phrase) in [
             ((EntryType::Regular, "a/../../b", ""), "leaves the root"),
             ((EntryType::Symlink, "./", "elsewhere"), "must be a directory"),
-            ((EntryType::Link, "a", "absent"), "not in this layer"),
+            ((EntryType::Link, "a", "../outside"), "leaves the root"),
             ((EntryType::Char, "etc/null", ""), "device"),
         ] {
             let message = unpacked(&[entry]).unwrap_err().to_string();

@@ -1,14 +1,18 @@
 //! Images: their names, their store, and the ways that they get into it.
 
+mod addition;
 mod archive;
+mod bounds;
 mod digest;
 mod extended;
 mod layer;
 pub(crate) mod lookup;
 mod manifest;
+mod merge;
 mod own;
 mod pull;
 mod reference;
+mod registries;
 mod store;
 
 #[cfg(test)]
@@ -16,5 +20,6 @@ pub(crate) use manifest::RunConfig;
 pub use own::BUILTIN_IMAGE;
 pub(crate) use pull::Pulls;
 pub use reference::Reference;
+pub use registries::{Mirror, Registries};
 pub use store::ImageStore;
 pub(crate) use store::{DIRECTORY, Leased};

@@ -59,7 +59,7 @@ fn config() -> Result<Config> {
     let config = json!({
         "architecture": architecture().0,
         "os": "linux",
-        "config": {"Entrypoint": ["/keelson"], "Env": [search_path]},
+        "config": {"Entrypoint": ["/keelson"], "Cmd": ["--version"], "Env": [search_path]},
         "rootfs": {"type": "layers", "diff_ids": [Digest::of(identity.as_bytes())]},
     });
     Config::parse(config.to_string().into_bytes())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, stream};
-use oci_client::client::{Client, ClientConfig, ClientProtocol};
+use oci_client::client::{Certificate, CertificateEncoding, Client, ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError as RegistryError, OciErrorCode};
 use oci_client::{RegistryOperation, manifest as media, secrets};
 use parking_lot::Mutex;
@@ -15,11 +15,13 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::runtime::Handle;
 use tokio_util::io::StreamReader;
 
+use super::addition::Addition;
 use super::digest::Digest;
 use super::manifest::{Config, Descriptor, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Manifest, select_platform};
 use super::own::BUILTIN_IMAGE;
-use super::reference::{Reference, Version};
-use super::store::{Addition, ImageStore};
+use super::reference::{Reference, Version, is_loopback};
+use super::registries::{Registries, Source, Trust};
+use super::store::ImageStore;
 use crate::api::{Image, RegistryAuth};
 use crate::error::{Context, Error, Result, fail};
 use crate::files::blocking;
@@ -39,9 +41,16 @@ type Pull = Shared<BoxFuture<'static, Result<Image>>>;
 
 /// The pulls under way. Askers share one only if their credentials are the same.
 #[derive(Default)]
-pub struct Pulls(Mutex<HashMap<(Reference, Option<RegistryAuth>), Pull>>);
+pub struct Pulls {
+    registries: Arc<Registries>,
+    under_way: Mutex<HashMap<(Reference, Option<RegistryAuth>), Pull>>,
+}
 
 impl Pulls {
+    pub fn new(registries: Registries) -> Self {
+        Self { registries: Arc::new(registries), under_way: Mutex::default() }
+    }
+
     pub async fn pull(self: &Arc<Self>, store: &ImageStore, name: &str, auth: Option<RegistryAuth>) -> Result<Image> {
         let store = store.clone();
         if name == BUILTIN_IMAGE {
@@ -50,21 +59,41 @@ impl Pulls {
         let key = (Reference::parse(name)?, auth);
         let (pulls, (reference, auth)) = (self.clone(), key.clone());
         let pull = async move {
-            let pulled = pull(&store, &reference, auth.clone()).await;
+            let pulled = pull(&store, &pulls.registries, &reference, auth.clone()).await;
             let pulled = pulled.context(format_args!("cannot pull {reference}"));
             let _ = tokio::task::spawn_blocking(move || store.sweep()).await;
-            pulls.0.lock().remove(&(reference, auth));
+            pulls.under_way.lock().remove(&(reference, auth));
             pulled
         };
         // A task of its own finishes the pull even if every asker leaves.
         let start = || tokio::spawn(pull).map(|joined| joined.context("the pull ended early")?).boxed().shared();
-        let shared = self.0.lock().entry(key).or_insert_with(start).clone();
+        let shared = self.under_way.lock().entry(key).or_insert_with(start).clone();
         shared.await
     }
 }
 
-async fn pull(store: &ImageStore, reference: &Reference, auth: Option<RegistryAuth>) -> Result<Image> {
-    let registry = Registry::connect(reference, auth).await?;
+/// Credentials are for the registry that they name, so mirrors are asked without them.
+async fn pull(
+    store: &ImageStore,
+    registries: &Arc<Registries>,
+    name: &Reference,
+    auth: Option<RegistryAuth>,
+) -> Result<Image> {
+    let (mirrors, origin) = registries.sources(name);
+    let mut failures = String::new();
+    for mirror in mirrors {
+        let host = mirror.host.clone();
+        match async { fetch(store, Registry::connect(registries, mirror, name, None).await?).await }.await {
+            Ok(image) => return Ok(image),
+            Err(error) => failures += &format!(" (mirror {host}: {error})"),
+        }
+    }
+    let pulled = async { fetch(store, Registry::connect(registries, origin, name, auth).await?).await }.await;
+    pulled.map_err(|error| Error::Failed(format!("{error}{failures}")))
+}
+
+async fn fetch(store: &ImageStore, registry: Registry) -> Result<Image> {
+    let reference = &registry.name;
     let (top, mut manifest) = registry.manifest(&reference.version).await?;
     for _ in 0..MAX_INDEX_DEPTH {
         let Manifest::Index(entries) = &manifest else { break };
@@ -93,53 +122,44 @@ struct Registry {
     client: Client,
     auth: secrets::RegistryAuth,
     name: Reference,
+    source: Source,
 }
 
 impl Registry {
-    async fn connect(name: &Reference, auth: Option<RegistryAuth>) -> Result<Self> {
+    async fn connect(
+        registries: &Arc<Registries>,
+        source: Source,
+        name: &Reference,
+        auth: Option<RegistryAuth>,
+    ) -> Result<Self> {
         let auth = match auth {
             None => secrets::RegistryAuth::Anonymous,
             Some(RegistryAuth::Basic { username, password }) => secrets::RegistryAuth::Basic(username, password),
             Some(RegistryAuth::Token(token)) => secrets::RegistryAuth::Bearer(token),
         };
-        // Most registries on this machine have no certificate; no other may go without.
-        let secure = Self::open(name, auth.clone(), ClientProtocol::Https).await?;
-        match secure.sign_in().await {
-            Err(RegistryError::RequestError(error)) if name.is_loopback() && !rejects_certificate(&error) => {
-                let plain = Self::open(name, auth, ClientProtocol::Http).await?;
-                plain.sign_in().await.map(|()| plain)
+        let protocol = if source.trust == Trust::Plain { ClientProtocol::Http } else { ClientProtocol::Https };
+        let client = http_client(registries, &source, protocol).await?;
+        let mut registry = Self { client, auth, name: name.clone(), source };
+        match registry.sign_in().await {
+            Err(RegistryError::RequestError(error)) if registry.may_be_plain() && !rejects_certificate(&error) => {
+                registry.client = http_client(registries, &registry.source, ClientProtocol::Http).await?;
+                registry.sign_in().await
             }
-            result => result.map(|()| secure),
+            result => result,
         }
-        .map_err(explain)
+        .map_err(explain)?;
+        Ok(registry)
     }
 
-    async fn open(name: &Reference, auth: secrets::RegistryAuth, protocol: ClientProtocol) -> Result<Self> {
-        let loopback = name.is_loopback();
-        let build = move || {
-            let mut config = ClientConfig {
-                protocol,
-                connect_timeout: Some(CONNECT_TIMEOUT),
-                read_timeout: Some(READ_TIMEOUT),
-                user_agent: concat!("keelson/", env!("CARGO_PKG_VERSION")),
-                ..ClientConfig::default()
-            };
-            if loopback {
-                // Naming a proxy that no host uses is the only way to turn off those in the environment.
-                config.http_proxy = Some("http://localhost".into());
-                config.no_proxy = Some("*,127.0.0.0/8,::1".into());
-            }
-            Client::try_from(config).context("cannot set up an HTTP client")
-        };
-        // Building a client reads the machine's root certificates.
-        Ok(Self { client: blocking(build).await?, auth, name: name.clone() })
+    fn may_be_plain(&self) -> bool {
+        matches!(self.source.trust, Trust::Loopback | Trust::Insecure)
     }
 
     /// Also shows whether the registry speaks this protocol; a token alone would take no request.
     async fn sign_in(&self) -> Result<(), RegistryError> {
         let target = self.target(&self.name.version);
         match self.auth {
-            secrets::RegistryAuth::Bearer(_) if self.name.is_loopback() => {
+            secrets::RegistryAuth::Bearer(_) if self.may_be_plain() => {
                 self.client.fetch_manifest_digest(&target, &self.auth).await.map(drop)
             }
             _ => self.client.auth(&target, &self.auth, RegistryOperation::Pull).await.map(drop),
@@ -147,11 +167,15 @@ impl Registry {
     }
 
     fn target(&self, version: &Version) -> oci_client::Reference {
-        let (registry, repository) = (self.name.registry().to_owned(), self.name.repository().to_owned());
-        match version {
+        let (registry, repository) = (self.name.registry().to_owned(), self.source.repository.clone());
+        let mut target = match version {
             Version::Tag(tag) => oci_client::Reference::with_tag(registry, repository, tag.clone()),
             Version::Digest(digest) => oci_client::Reference::with_digest(registry, repository, digest.to_string()),
+        };
+        if self.source.is_mirror {
+            target.set_mirror_registry(self.source.host.clone());
         }
+        target
     }
 
     async fn manifest(&self, version: &Version) -> Result<(Digest, Manifest)> {
@@ -186,6 +210,30 @@ impl Registry {
         let mut source = self.blob(&blob).await?;
         blocking(move || addition.unpack_layer(&mut source, Some(&blob.digest), &layer)).await
     }
+}
+
+async fn http_client(registries: &Arc<Registries>, source: &Source, protocol: ClientProtocol) -> Result<Client> {
+    let (registries, is_local, trust) = (registries.clone(), is_loopback(&source.host), source.trust);
+    let build = move || {
+        let pem = |text: String| Certificate { encoding: CertificateEncoding::Pem, data: text.into() };
+        let mut config = ClientConfig {
+            protocol,
+            accept_invalid_certificates: trust == Trust::Insecure,
+            extra_root_certificates: registries.authorities()?.into_iter().map(pem).collect(),
+            connect_timeout: Some(CONNECT_TIMEOUT),
+            read_timeout: Some(READ_TIMEOUT),
+            user_agent: concat!("keelson/", env!("CARGO_PKG_VERSION")),
+            ..ClientConfig::default()
+        };
+        if is_local {
+            // Naming a proxy that no host uses is the only way to turn off those in the environment.
+            config.http_proxy = Some("http://localhost".into());
+            config.no_proxy = Some("*,127.0.0.0/8,::1".into());
+        }
+        Client::try_from(config).context("cannot set up an HTTP client")
+    };
+    // Building a client reads the machine's root certificates.
+    blocking(build).await
 }
 
 /// The client wraps a cause in several errors that add nothing.

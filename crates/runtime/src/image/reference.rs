@@ -61,11 +61,11 @@ impl Reference {
     pub(super) fn with_digest(&self, digest: Digest) -> Self {
         Self { version: Version::Digest(digest), ..self.clone() }
     }
+}
 
-    pub(super) fn is_loopback(&self) -> bool {
-        let host = split_port(&self.registry).0.trim_matches(['[', ']']);
-        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-    }
+pub(super) fn is_loopback(registry: &str) -> bool {
+    let host = split_port(registry).0.trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 impl fmt::Display for Reference {
@@ -88,7 +88,7 @@ fn split_port(registry: &str) -> (&str, Option<&str>) {
     }
 }
 
-fn is_registry(registry: &str) -> bool {
+pub(super) fn is_registry(registry: &str) -> bool {
     let (host, port) = split_port(registry);
     let is_label = |label: &str| {
         !label.is_empty()
@@ -156,7 +156,7 @@ mod tests {
             ("127.0.0.1.example.com:80", false),
             ("192.0.2.1:5000", false),
         ] {
-            assert_eq!(Reference::parse(&format!("{registry}/a")).unwrap().is_loopback(), expected, "{registry}");
+            assert_eq!(is_loopback(registry), expected, "{registry}");
         }
     }
 }

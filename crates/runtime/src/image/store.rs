@@ -4,26 +4,28 @@
 //! images/format           the format version
 //! images/index.json       every image, with its names; replaced whole
 //! images/configs/ID       each image's configuration, as received
-//! images/layers/DIFF_ID   root/ and size; renamed into place once verified and on disk
+//! images/layers/DIFF_ID   root/, size and any loose ends; renamed into place once verified and on disk
+//! images/layers/OTHER     a layer fitted to those below it, or all of an image merged for a volume
 //! images/leases/ID        the layers that a container uses
 //! images/staging, trash   work in progress, and what is being deleted
 //! ```
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::digest::{Digest, Hashing, is_hex};
+use super::addition::Addition;
+use super::digest::{Digest, is_hex};
 use super::manifest::{Config, RunConfig};
 use super::reference::{Reference, Version};
-use super::{archive, layer, lookup, own};
-use crate::api::Image;
+use super::{archive, lookup, own};
+use crate::api::{Image, Mount};
 use crate::error::{Context, Error, Result, fail};
 use crate::files::{self, Durability};
+use crate::usage::{DiskUsage, ImageFilesystem};
 
 const FORMAT: u32 = 1;
 pub(crate) const DIRECTORY: &str = "images";
@@ -31,17 +33,21 @@ pub(crate) const DIRECTORY: &str = "images";
 /// The image store of a data directory. It is safe to use beside a running node. Every method blocks.
 #[derive(Debug, Clone)]
 pub struct ImageStore {
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Entry {
-    id: Digest,
-    tags: Vec<String>,
-    digests: Vec<String>,
-    layers: Vec<Digest>,
-    size_bytes: u64,
-    user: String,
+pub(super) struct Entry {
+    pub id: Digest,
+    pub tags: Vec<String>,
+    pub digests: Vec<String>,
+    /// What is stacked, lowest first.
+    pub layers: Vec<Digest>,
+    /// The layers that fitted ones stand in for, kept so that the next pull need not fetch them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unfitted: Vec<Digest>,
+    pub size_bytes: u64,
+    pub user: String,
 }
 
 /// An image that a container holds.
@@ -113,8 +119,7 @@ impl ImageStore {
         let (entry, reference) = self.entry(name)?.ok_or_else(|| not_found(name))?;
         let path = self.dir.join("configs").join(entry.id.hex());
         let config = Config::parse(fs::read(&path).context(format_args!("cannot read {}", path.display()))?)?;
-        let held: Vec<_> = entry.layers.iter().map(Digest::hex).collect();
-        fs::write(self.dir.join("leases").join(holder), held.join("\n")).context("cannot record the image's use")?;
+        self.hold(&entry.layers, holder)?;
 
         let repository = reference.as_ref().map(|name| format!("{}/{}@", name.registry(), name.repository()));
         let name = reference.map(|name| name.to_string()).or_else(|| entry.tags.first().cloned());
@@ -126,8 +131,41 @@ impl ImageStore {
             image_ref: best.cloned().unwrap_or_else(|| entry.id.to_string()),
             name: name.unwrap_or_else(|| entry.id.to_string()),
             run: config.run,
-            layers: lookup::visible(entry.layers.iter().rev().map(|layer| self.layer_dir(layer).join("root"))),
+            layers: self.roots(&entry.layers),
         })
+    }
+
+    /// Turns each mount of an image into one of a directory, which stays on disk until `holder` is released.
+    pub(crate) fn resolve_mounts(&self, mounts: &mut [Mount], holder: &str) -> Result<()> {
+        for mount in mounts {
+            let Some(source) = mount.image.take() else { continue };
+            let addition = self.begin()?;
+            let (entry, _) = self.entry(&source.id)?.ok_or_else(|| not_found(&source.id))?;
+            let flat = [addition.flatten(&entry.layers)?];
+            self.hold(&flat, holder)?;
+            let Some(found) = lookup::resolve(&self.roots(&flat), source.sub_path.as_ref(), true) else {
+                fail!(
+                    "subPath {:?} does not exist in the image volume at {}",
+                    source.sub_path,
+                    mount.container_path.display()
+                );
+            };
+            (mount.host_path, mount.read_only, mount.relabel) = (found.on_disk, true, false);
+        }
+        Ok(())
+    }
+
+    fn hold(&self, layers: &[Digest], holder: &str) -> Result<()> {
+        let lines: String = layers.iter().map(|layer| format!("{}\n", layer.hex())).collect();
+        let lease = File::options().append(true).create(true).open(self.dir.join("leases").join(holder));
+        lease.and_then(|mut lease| lease.write_all(lines.as_bytes())).context("cannot record the image's use")
+    }
+
+    /// Goes by the layers' recorded sizes, since walking them would take seconds. Inodes are not counted.
+    pub(crate) fn filesystem(&self) -> Result<ImageFilesystem> {
+        let size = |layer: PathBuf| fs::read_to_string(layer.join("size")).ok()?.parse::<u64>().ok();
+        let bytes = self.children("layers").filter_map(size).sum();
+        Ok(ImageFilesystem { path: self.dir.clone(), used: DiskUsage { bytes, ..DiskUsage::default() } })
     }
 
     /// Ends a lease, and deletes the layers that only it kept.
@@ -174,7 +212,9 @@ impl ImageStore {
         }
         let mut used = HashSet::new();
         for entry in self.index()? {
-            used.extend(entry.layers.iter().chain([&entry.id]).map(|digest| digest.hex().to_owned()));
+            used.extend(
+                entry.layers.iter().chain(&entry.unfitted).chain([&entry.id]).map(|digest| digest.hex().to_owned()),
+            );
         }
         for lease in self.children("leases") {
             used.extend(fs::read_to_string(lease).unwrap_or_default().lines().map(str::to_owned));
@@ -195,7 +235,12 @@ impl ImageStore {
         File::open(self.dir.join(name)).context(format_args!("cannot open the image store {}", self.dir.display()))
     }
 
-    fn layer_dir(&self, layer: &Digest) -> PathBuf {
+    /// The directories of a stack that show, from the top down.
+    pub(super) fn roots(&self, stack: &[Digest]) -> Vec<PathBuf> {
+        lookup::visible(stack.iter().rev().map(|layer| self.layer_dir(layer).join("root")))
+    }
+
+    pub(super) fn layer_dir(&self, layer: &Digest) -> PathBuf {
         self.dir.join("layers").join(layer.hex())
     }
 
@@ -206,7 +251,7 @@ impl ImageStore {
         }
     }
 
-    fn edit_index(&self, edit: &mut dyn FnMut(&mut Vec<Entry>) -> Result<()>) -> Result<()> {
+    pub(super) fn edit_index(&self, edit: &mut dyn FnMut(&mut Vec<Entry>) -> Result<()>) -> Result<()> {
         let lock = self.lock_file("configs")?;
         lock.lock().context("cannot lock the image store")?;
         let mut index = self.index()?;
@@ -216,7 +261,7 @@ impl ImageStore {
 }
 
 impl Entry {
-    fn image(&self) -> Image {
+    pub fn image(&self) -> Image {
         let Self { id, tags, digests, size_bytes, user, .. } = self.clone();
         Image { id: id.to_string(), tags, digests, size_bytes, user }
     }
@@ -235,119 +280,4 @@ fn find(index: &[Entry], name: &str) -> Result<Option<(usize, Option<Reference>)
     }
     let digits = Some(name.strip_prefix("sha256:").unwrap_or(name)).filter(|id| id.len() >= 12 && is_hex(id));
     Ok(digits.and_then(|id| index.iter().position(|entry| entry.id.hex().starts_with(id))).map(|found| (found, None)))
-}
-
-/// Adds layers, and then the images that they make up.
-pub(super) struct Addition {
-    store: ImageStore,
-    lock: File,
-}
-
-impl Addition {
-    pub fn has_layer(&self, layer: &Digest) -> bool {
-        self.store.layer_dir(layer).exists()
-    }
-
-    /// A new path for temporary work, which the next sweep deletes.
-    pub fn scratch(&self) -> PathBuf {
-        self.store.dir.join("staging").join(files::random_id())
-    }
-
-    /// Unpacks a layer, checking the digest of the blob, if one is known, and of its contents.
-    pub fn unpack_layer(&self, source: &mut dyn Read, blob: Option<&Digest>, layer: &Digest) -> Result<()> {
-        let contents = |source: &mut dyn Read, root: &Path| -> Result<u64> {
-            let mut tar = layer::decompress(source).context("cannot read the layer")?;
-            let mut tar = Hashing::new(&mut tar);
-            layer::unpack(&mut tar, root)?;
-            let (digest, size) = tar.finish().context("cannot read the layer")?;
-            layer.verify(&digest)?;
-            Ok(size)
-        };
-        let added = self.add_layer(layer, &mut |root| match blob.filter(|blob| *blob != layer) {
-            None => contents(source, root),
-            Some(blob) => {
-                let mut source = Hashing::new(source);
-                let size = contents(&mut source, root)?;
-                blob.verify(&source.finish().context("cannot read the layer")?.0)?;
-                Ok(size)
-            }
-        });
-        added.context(format_args!("layer {}", blob.unwrap_or(layer)))
-    }
-
-    /// Stores the directory that `fill` fills and returns the size of.
-    pub fn add_layer(&self, layer: &Digest, fill: &mut dyn FnMut(&Path) -> Result<u64>) -> Result<()> {
-        let staged = self.scratch();
-        let root = staged.join("root");
-        files::make_private_dir(&root)?;
-        fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).context("cannot prepare the layer")?;
-        let size = fill(&root)?;
-        fs::write(staged.join("size"), size.to_string())
-            .and_then(|()| sync_tree(&staged))
-            .context("cannot store the layer")?;
-        match fs::rename(&staged, self.store.layer_dir(layer)) {
-            // Someone else has stored the same layer meanwhile.
-            Err(_) if self.has_layer(layer) => Ok(()),
-            renamed => renamed.context("cannot store the layer"),
-        }
-    }
-
-    /// Enters an image whose layers are stored, taking the names from whichever images had them.
-    pub fn commit(&self, config: &Config, names: &[Reference]) -> Result<Image> {
-        let id = Digest::of(&config.bytes);
-        let store = || -> io::Result<u64> {
-            let (staged, configs) = (self.scratch(), self.store.dir.join("configs"));
-            fs::write(&staged, &config.bytes)?;
-            files::sync(&staged)?;
-            fs::rename(&staged, configs.join(id.hex()))?;
-            files::sync(&configs)?;
-            self.lock.sync_all()?;
-            let size = |layer| fs::read_to_string(self.store.layer_dir(layer).join("size"));
-            config.layers.iter().map(|layer| size(layer)?.parse::<u64>().map_err(io::Error::other)).sum()
-        };
-        let size_bytes = store().context("cannot store the image")?;
-        let user = config.run.user.clone().unwrap_or_default();
-        let mut entry = Entry { id, tags: vec![], digests: vec![], layers: config.layers.clone(), size_bytes, user };
-        self.store.edit_index(&mut |index| {
-            if let Some(known) = index.iter().position(|known| known.id == entry.id) {
-                entry = index.remove(known);
-            }
-            for name in names {
-                let full = name.to_string();
-                // An image that loses its last name goes, or each new build would leave the old one behind.
-                index.retain_mut(|other| {
-                    let took_a_tag = other.tags.extract_if(.., |tag| *tag == full).count() > 0;
-                    !(took_a_tag && other.tags.is_empty() && other.digests.is_empty())
-                });
-                let list = if matches!(name.version, Version::Tag(_)) { &mut entry.tags } else { &mut entry.digests };
-                if !list.contains(&full) {
-                    list.push(full);
-                }
-            }
-            index.push(entry.clone());
-            Ok(())
-        })?;
-        Ok(entry.image())
-    }
-}
-
-/// Puts a tree on disk. Syncing the file system waits for every other writer too, so a small tree goes file by file.
-fn sync_tree(root: &Path) -> io::Result<()> {
-    const MAX_SINGLE_SYNCS: usize = 256;
-    let mut paths = vec![(root.to_owned(), true)];
-    let mut next = 0;
-    while let Some((path, is_dir)) = paths.get(next).cloned() {
-        next += 1;
-        for entry in is_dir.then(|| fs::read_dir(path)).transpose()?.into_iter().flatten() {
-            let entry = entry?;
-            let kind = entry.file_type()?;
-            if kind.is_dir() || kind.is_file() {
-                paths.push((entry.path(), kind.is_dir()));
-            }
-        }
-        if paths.len() > MAX_SINGLE_SYNCS {
-            return Ok(rustix::fs::syncfs(File::open(root)?)?);
-        }
-    }
-    paths.iter().rev().try_for_each(|(path, _)| files::sync(path))
 }

@@ -21,6 +21,21 @@ fn simple(name: &str, layer: Tar) -> Vec<u8> {
     docker_archive(name, &config(json!({}), &layers), &layers)
 }
 
+/// A few blocks that stand for a file of 4 GiB.
+fn sparse_bomb() -> Vec<u8> {
+    let layer = Tar::new().entry("", EntryType::GNUSparse, b"", |header| {
+        *header = tar::Header::new_gnu();
+        header.set_path("hollow").unwrap();
+        header.set_entry_type(EntryType::GNUSparse);
+        header.set_size(0);
+        let gnu = header.as_gnu_mut().unwrap();
+        gnu.set_real_size(4 << 30);
+        gnu.sparse[0].set_offset(4 << 30);
+        gnu.sparse[0].set_length(0);
+    });
+    simple("bad", layer)
+}
+
 pub async fn layers_stack(node: &mut Node) {
     let base = ["etc/passwd", "gone", "opaque/old", "merged/old", "remade/old"];
     let base = base.iter().fold(Tar::new(), |tar, path| tar.file(path, "base")).bytes();
@@ -91,6 +106,8 @@ pub async fn bad_archives_leave_nothing(node: &mut Node) {
         (simple("bad", Tar::new().link(EntryType::Link, "link", "../size")), "leaves the root"),
         (simple("bad", Tar::new().entry("disk", EntryType::Block, b"", |_| {})), "device"),
         (simple("bad", Tar::new().file("dir/.wh...", "")), "names no file"),
+        (simple("bad", Tar::new().link(EntryType::Link, "link", "/etc/passwd")), "not a file in the image"),
+        (sparse_bomb(), "decompression bomb"),
         (simple("Bad", Tar::new()), "lowercase"),
         (whole[..2048].to_vec(), "cannot import"),
         (b"not an archive".into(), "not a docker-archive"),
@@ -124,4 +141,87 @@ pub async fn layers_stay_while_in_use(node: &mut Node) {
     node.runtime.remove_container(&id).await.unwrap();
     assert_eq!(node.stored("layers"), 1);
     assert_eq!(node.output(node.config_in("app", &["cat /version"])).await, ["2"]);
+}
+
+pub async fn layers_build_on_lower_ones(node: &mut Node) {
+    let outside = tempfile::tempdir_in("/tmp").unwrap();
+    let base = Tar::new()
+        .entry("scratch", EntryType::Directory, b"", |header| header.set_mode(0o1777))
+        .file("real/old", "old")
+        .file("real/gone", "")
+        .link(EntryType::Symlink, "alias", "/real")
+        .link(EntryType::Symlink, "replaced", "real")
+        .link(EntryType::Symlink, "host", outside.path().to_str().unwrap())
+        .bytes();
+    // Version 2, effective, and CAP_NET_BIND_SERVICE permitted.
+    let capability = [0x0200_0001u32, 1 << 10, 0, 0, 0].map(u32::to_le_bytes).concat();
+    let top = Tar::new()
+        .file("scratch/file", "")
+        .file("alias/new", "new")
+        .file("alias/.wh.gone", "")
+        .link(EntryType::Link, "hard", "alias/old")
+        .link(EntryType::Symlink, "own", "real")
+        .file("own/third", "")
+        .entry("replaced", EntryType::Directory, b"", |header| header.set_mode(0o755))
+        .file("replaced/only", "")
+        .file("host/file", "")
+        .xattr("security.capability", &capability)
+        .file("capable", "")
+        .bytes();
+    let layers = [base, top.clone()];
+    import(node, &docker_archive("fitted", &config(json!({}), &layers), &layers)).unwrap();
+    let steps = ["ls /real", "ls /alias", "cat /hard", "ls /replaced", "stat /scratch"];
+    let output = node.output(node.config_in("fitted", &steps)).await;
+    assert_eq!(output[..4], ["new old third", "new old third", "old", "only"]);
+    assert!(output[4].starts_with("41777 "), "{}", output[4]);
+    assert_eq!(fs::read_dir(&outside).unwrap().count(), 0);
+    for layer in fs::read_dir(node.data_dir.join("images/layers")).unwrap() {
+        let (file, mut value) = (layer.unwrap().path().join("root/capable"), [0; 20]);
+        assert!(
+            !file.exists()
+                || rustix::fs::getxattr(file, "security.capability", &mut value[..]).is_ok() && value[..] == capability
+        );
+    }
+
+    // The same layer means something else on another base.
+    let layers = [Tar::new().file("alias/old", "other").bytes(), top];
+    import(node, &docker_archive("other", &config(json!({}), &layers), &layers)).unwrap();
+    assert_eq!(node.output(node.config_in("other", &["cat /hard", "ls /alias"])).await, ["other", "new old"]);
+    for name in ["fitted", "other"] {
+        node.runtime.remove_image(name).await.unwrap();
+    }
+    for container in node.runtime.containers(None).await.unwrap() {
+        node.runtime.remove_container(&container.id).await.unwrap();
+    }
+    assert_eq!(node.stored("layers"), 0);
+}
+
+pub async fn an_image_serves_as_a_volume(node: &mut Node) {
+    let layers = [
+        Tar::new().file("data/kept", "1").file("data/gone", "").file("opaque/old", "").bytes(),
+        Tar::new()
+            .file("data/.wh.gone", "")
+            .file("opaque/.wh..wh..opq", "")
+            .file("opaque/new", "")
+            .link(EntryType::Symlink, "up", "/../data")
+            .bytes(),
+    ];
+    let id = import(node, &docker_archive("files", &config(json!({}), &layers), &layers)).unwrap().remove(0).id;
+    let showing = |sub_path: &str, steps| {
+        let image = Some(ImageSource { id: id.clone(), sub_path: sub_path.into() });
+        ContainerConfig {
+            mounts: vec![Mount { image, container_path: "/volume".into(), ..Mount::default() }],
+            ..node.config(steps)
+        }
+    };
+    assert_eq!(node.output(showing("", &["ls /volume/data", "ls /volume/opaque"])).await, ["kept", "new"]);
+    let sandbox = node.sandbox().await;
+    assert_fails(
+        node.runtime.create_container(&sandbox.id, showing("absent", &[])).await,
+        "does not exist in the image",
+    );
+
+    let container = node.start_waiting(&sandbox, showing("up", &[])).await;
+    node.runtime.remove_image("files").await.unwrap();
+    assert_eq!(node.exec(&container, &["cat /volume/kept"]).await, ["1"]);
 }
