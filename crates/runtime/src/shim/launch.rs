@@ -1,26 +1,23 @@
 //! Starts a process in a container: its first one, or an exec.
-//!
-//! libcontainer builds the root and drops privileges. Its process builder is not used, as it manages cgroups from the
-//! top of the hierarchy, and takes two more processes and an RCU grace period for each start.
+
+mod privileges;
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use libcontainer::capabilities;
-use libcontainer::oci_spec::runtime::{Capabilities, LinuxCapabilities};
-use libcontainer::syscall::syscall::create_syscall;
 use rustix::fs::{Mode, OFlags, Uid};
 use rustix::process::{Pid, PidfdFlags};
 use rustix::pty::OpenptFlags;
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
-use super::{namespaces, process, protocol, rootfs};
+use super::{namespaces, process, protocol, rootfs, users};
 use crate::error::{Context, Result, fail};
 use crate::files;
+use crate::seccomp::Agent;
 use crate::spec::{Process, Spec};
 
 /// What a process tells the shim before it becomes the command, which closes the socket.
@@ -40,36 +37,57 @@ pub enum Report {
 /// Standard input, output and error. Missing ones are `/dev/null`, as the shim's own are.
 pub type Streams<'a> = [Option<BorrowedFd<'a>>; 3];
 
-/// Starts a container. Returns its pid and the socket that its reports arrive on.
-pub fn start(container_dir: &Path, spec: &Spec, streams: Streams) -> Result<(Pid, OwnedFd)> {
-    let flags = libc::CLONE_NEWNS | if spec.own_pid_namespace { libc::CLONE_NEWPID } else { 0 };
-    fork(spec, flags, streams, &|report| {
+/// A child of the shim, on its way to becoming a command.
+struct Launch<'a> {
+    spec: &'a Spec,
+    report: BorrowedFd<'a>,
+    agent: Option<Agent>,
+    /// As the host knows it.
+    pid: i32,
+}
+
+/// Starts a container, in the PID namespace of `pid_owner` if given. Returns its pid and the socket that its reports
+/// arrive on.
+pub fn start(container_dir: &Path, spec: &Spec, streams: Streams, pid_owner: Option<Pid>) -> Result<(Pid, OwnedFd)> {
+    let has_users = spec.user_namespace.is_some();
+    let namespaces = libc::CLONE_NEWNS | if spec.own_pid_namespace { libc::CLONE_NEWPID } else { 0 };
+    // The host's root builds the container's; the namespaces that the pod's root is to own are made afterwards.
+    let (first, later) = if has_users { (libc::CLONE_NEWNS, namespaces) } else { (namespaces, 0) };
+    fork(spec, first, streams, &|mut launch| {
         if spec.own_cgroup_namespace {
             namespaces::unshare(UnshareFlags::NEWCGROUP).context("cannot create a cgroup namespace")?;
         }
-        rootfs::enter(container_dir, &spec.filesystem, &spec.process.working_dir)?;
-        run(&spec.process, &spec.process.args, spec.tty, report)
+        rootfs::build(container_dir, &spec.filesystem, &spec.process.working_dir, spec.user_namespace)?;
+        if let Some(owner) = pid_owner {
+            join(owner, ThreadNameSpaceType::PROCESS_ID).context("cannot enter the shared PID namespace")?;
+        }
+        if has_users {
+            users::join()?;
+        }
+        if has_users || pid_owner.is_some() {
+            launch.continue_in_child(later)?;
+        }
+        rootfs::enter(&spec.filesystem, has_users)?;
+        launch.run(&spec.process.args, spec.tty)
     })
 }
 
 /// Starts a command beside the container's first process, `init`.
 pub fn exec(spec: &Spec, init: Pid, command: &[String], tty: bool, streams: Streams) -> Result<(Pid, OwnedFd)> {
-    fork(spec, 0, streams, &|report| {
+    fork(spec, 0, streams, &|mut launch| {
+        let user_namespace = spec.user_namespace.map(|_| users::namespace()).transpose()?;
         let shared = ThreadNameSpaceType::MOUNT | ThreadNameSpaceType::PROCESS_ID | ThreadNameSpaceType::CONTROL_GROUP;
-        rustix::process::pidfd_open(init, PidfdFlags::empty())
-            .and_then(|init| rustix::thread::move_into_thread_name_spaces(init.as_fd(), shared))
-            .context("cannot enter the container")?;
+        join(init, shared).context("cannot enter the container")?;
+        user_namespace.map(|namespace| users::enter(&namespace)).transpose()?;
         // Only a child enters the pid namespace, so the container never sees a process that holds the host's root.
-        let (announced, announcing) = io::pipe().context("cannot create a pipe")?;
-        if let Some(pid) = process::fork(libc::CLONE_PARENT, None)? {
-            process::finish(|| protocol::send(report, &Report::Continues { pid: pid.as_raw_pid() }, &[]).is_ok());
-        }
-        // The shim must learn this pid before it can see it exit.
-        drop(announcing);
-        let _ = rustix::io::read(&announced, &mut [0]);
-        drop(announced);
-        run(&spec.process, command, tty, report)
+        launch.continue_in_child(0)?;
+        launch.run(command, tty)
     })
+}
+
+fn join(process: Pid, namespaces: ThreadNameSpaceType) -> rustix::io::Result<()> {
+    let process = rustix::process::pidfd_open(process, PidfdFlags::empty())?;
+    rustix::thread::move_into_thread_name_spaces(process.as_fd(), namespaces)
 }
 
 /// Forks a child that runs `body` in the container's cgroup, holding no descriptor of the shim's.
@@ -77,7 +95,7 @@ fn fork(
     spec: &Spec,
     flags: i32,
     streams: Streams,
-    body: &dyn Fn(BorrowedFd) -> Result<Infallible>,
+    body: &dyn Fn(Launch) -> Result<Infallible>,
 ) -> Result<(Pid, OwnedFd)> {
     let (ours, theirs) = protocol::socket_pair()?;
     let cgroup = spec.cgroup.unified().map(files::open_dir).transpose()?;
@@ -85,51 +103,76 @@ fn fork(
         return Ok((pid, ours));
     }
     process::finish(|| {
-        let connected = connect_streams(streams).context("cannot connect the standard streams");
+        let connected = process::connect_streams(streams).context("cannot connect the standard streams");
         let report = process::keep_only(theirs.as_fd());
-        let Err(error) = connected.and_then(|()| leave_shim(spec)).and_then(|()| body(report.as_fd()));
+        let Err(error) = connected.and_then(|()| Launch::leave_shim(spec, report.as_fd())).and_then(body);
         let _ = protocol::send(report.as_fd(), &Report::Failed { message: error.to_string() }, &[]);
         false
     })
 }
 
-fn connect_streams([input, output, error]: Streams) -> rustix::io::Result<()> {
-    input.map(rustix::stdio::dup2_stdin).transpose()?;
-    output.map(rustix::stdio::dup2_stdout).transpose()?;
-    error.map(rustix::stdio::dup2_stderr).transpose().map(drop)
-}
-
-fn leave_shim(spec: &Spec) -> Result<()> {
-    match files::set("/proc/self/oom_score_adj".as_ref(), &spec.process.oom_score_adj.to_string()) {
-        // Without CAP_SYS_RESOURCE the score cannot go below the node's own.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
-        set => set.context("cannot set the out-of-memory score")?,
+impl<'a> Launch<'a> {
+    fn leave_shim(spec: &'a Spec, report: BorrowedFd<'a>) -> Result<Self> {
+        // Opened first, so it is descriptor 4.
+        let agent = spec.process.seccomp.as_ref().map(Agent::connect).transpose()?.flatten();
+        match files::set("/proc/self/oom_score_adj".as_ref(), &spec.process.oom_score_adj.to_string()) {
+            // Without CAP_SYS_RESOURCE the score cannot go below the node's own.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+            set => set.context("cannot set the out-of-memory score")?,
+        }
+        process::leave_keyring().context("cannot create a session keyring")?;
+        spec.cgroup.enter_legacy()?;
+        privileges::label_next_exec(&spec.process)?;
+        let pid = std::fs::read_link("/proc/self").ok().and_then(|pid| pid.to_str()?.parse().ok()).unwrap_or_default();
+        Ok(Self { spec, report, agent, pid })
     }
-    process::leave_keyring().context("cannot create a session keyring")?;
-    spec.cgroup.enter_legacy()
-}
 
-/// Becomes the command.
-fn run(spec: &Process, args: &[String], tty: bool, report: BorrowedFd) -> Result<Infallible> {
-    let Some(program) = args.first() else { fail!("no command specified") };
-    rustix::process::setsid().context("cannot start a session")?;
-    if tty {
-        open_terminal(spec.user.uid, report).context("cannot open a terminal")?;
+    /// Returns only in a new child of the shim, made with these `clone` flags.
+    fn continue_in_child(&mut self, flags: i32) -> Result<()> {
+        let (mut announced, mut announcing) = io::pipe().context("cannot create a pipe")?;
+        if let Some(pid) = process::fork(libc::CLONE_PARENT | flags, None)?.map(Pid::as_raw_pid) {
+            process::finish(|| {
+                protocol::send(self.report, &Report::Continues { pid }, &[]).is_ok()
+                    && announcing.write_all(&pid.to_ne_bytes()).is_ok()
+            });
+        }
+        // The shim must learn this pid before it can see it exit.
+        drop(announcing);
+        let mut pid = Vec::new();
+        announced.read_to_end(&mut pid).context("cannot read a pipe")?;
+        self.pid = i32::from_ne_bytes(pid.as_slice().try_into().context("the shim was not told of the process")?);
+        Ok(())
     }
-    // A path through /proc/self/fd must not lead to anything of the host's.
-    process::close_from(4);
-    let working_dir = &spec.working_dir;
-    std::env::set_current_dir(working_dir)
-        .and_then(|()| std::env::current_dir())
-        .context(format_args!("cannot enter the working directory {working_dir:?}"))?;
-    drop_privileges(spec)?;
-    process::reset_signals();
 
-    let term = (tty && !spec.env.iter().any(|(name, _)| name == "TERM")).then(|| "TERM=xterm".to_owned());
-    let env: Vec<_> = spec.env.iter().map(|(name, value)| format!("{name}={value}")).chain(term).collect();
-    let error = process::execute(&find_program(program, spec)?, args, &env);
-    // Tools match these phrases in lower case.
-    fail!("exec: {program:?}: {}", error.to_string().to_lowercase());
+    /// Becomes the command.
+    fn run(self, args: &[String], tty: bool) -> Result<Infallible> {
+        let spec = &self.spec.process;
+        let Some(program) = args.first() else { fail!("no command specified") };
+        rustix::process::setsid().context("cannot start a session")?;
+        if tty {
+            open_terminal(spec.user.uid, self.report).context("cannot open a terminal")?;
+        }
+        // A path through /proc/self/fd must not lead to anything of the host's.
+        process::close_from(if self.agent.is_some() { 5 } else { 4 });
+        let working_dir = &spec.working_dir;
+        std::env::set_current_dir(working_dir)
+            .and_then(|()| std::env::current_dir())
+            .context(format_args!("cannot enter the working directory {working_dir:?}"))?;
+        privileges::drop_all(spec)?;
+        process::reset_signals();
+
+        let term = (tty && !spec.env.iter().any(|(name, _)| name == "TERM")).then(|| "TERM=xterm".to_owned());
+        let env: Vec<_> = spec.env.iter().map(|(name, value)| format!("{name}={value}")).chain(term).collect();
+        let path = find_program(program, spec)?;
+        match (&spec.seccomp, &self.agent) {
+            (Some(filter), Some(agent)) => agent.install(filter, self.pid)?,
+            (Some(filter), None) => drop(filter.install()?),
+            (None, _) => {}
+        }
+        let error = process::execute(&path, args, &env);
+        // Tools match these phrases in lower case.
+        fail!("exec: {program:?}: {}", error.to_string().to_lowercase());
+    }
 }
 
 fn find_program(program: &str, spec: &Process) -> Result<PathBuf> {
@@ -153,23 +196,6 @@ fn open_terminal(uid: u32, report: BorrowedFd) -> io::Result<()> {
         rustix::pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     rustix::fs::fchown(&terminal, Some(Uid::from_raw(uid)), None)?;
     rustix::process::ioctl_tiocsctty(&terminal)?;
-    connect_streams([Some(terminal.as_fd()); 3])?;
+    process::connect_streams([Some(terminal.as_fd()); 3])?;
     protocol::send(report, &Report::Terminal, &[master.as_fd()])
-}
-
-fn drop_privileges(spec: &Process) -> Result<()> {
-    let system = create_syscall();
-    let groups: Vec<_> = spec.user.groups.iter().map(|gid| (*gid).into()).collect();
-    system.set_groups(&groups).context("cannot set the groups")?;
-    system.set_id(spec.user.uid.into(), spec.user.gid.into()).context("cannot set the user")?;
-
-    let kept: Capabilities = serde_json::from_value(spec.capabilities.clone().into()).context("unknown capability")?;
-    let mut sets = LinuxCapabilities::default();
-    sets.set_bounding(Some(kept.clone())).set_effective(Some(kept.clone())).set_permitted(Some(kept));
-    sets.set_inheritable(Some(Capabilities::new())).set_ambient(Some(Capabilities::new()));
-    capabilities::drop_privileges(&sets, &*system).context("cannot drop capabilities")?;
-    if spec.no_new_privileges {
-        rustix::thread::set_no_new_privs(true).context("cannot forbid new privileges")?;
-    }
-    Ok(())
 }

@@ -1,128 +1,185 @@
 //! Builds a container's root in its own mount namespace, so that the host never holds a mount of it.
+//!
+//! Mounts are made while the host's files are in reach, and attached from inside the root before it has a `/proc`.
+//! So no link in an image or a volume, magic or not, can lead a mount or a new file out of it.
 
-use std::ffi::CString;
-use std::fs::{self, Permissions};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+mod overlay;
+mod tree;
 
-use libcontainer::oci_spec::runtime as oci;
-use libcontainer::rootfs::RootFS;
-use libcontainer::syscall::syscall::create_syscall;
-use rustix::io::Errno;
-use rustix::mount::{self, MountFlags, MountPropagationFlags};
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::path::Path;
 
+use rustix::fs::{CWD, FileType, Mode, OFlags, makedev};
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
+
+use overlay::Ownership;
+pub use overlay::{mount_overlay, prepare_overlay};
+use tree::{Depth, Tree};
+
+use super::users;
+use crate::api::IdRange;
 use crate::error::{Context, Result, fail};
-use crate::files::{self, open_dir};
-use crate::spec::Filesystem;
+use crate::files::open_dir;
+use crate::spec::{Device, Filesystem, MountPoint};
 
-const ROOT: &str = "root";
-const UPPER: &str = "upper";
-const WORK: &str = "work";
+const NULL: (u32, u32) = (1, 3);
+const STANDARD_DEVICES: [(&str, (u32, u32)); 6] =
+    [("null", NULL), ("zero", (1, 5)), ("full", (1, 7)), ("random", (1, 8)), ("urandom", (1, 9)), ("tty", (5, 0))];
+const STANDARD_LINKS: [(&str, &str); 6] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("core", "/proc/kcore"),
+    ("ptmx", "pts/ptmx"),
+];
 
-/// Makes the directories that [`mount_overlay`] needs.
-pub fn prepare_overlay(dir: &Path) -> Result<()> {
-    [ROOT, UPPER, WORK].into_iter().try_for_each(|name| files::make_private_dir(&dir.join(name)))?;
-    // The upper directory's mode is that of the container's root.
-    fs::set_permissions(dir.join(UPPER), Permissions::from_mode(0o755)).context("cannot prepare the writable layer")
-}
-
-/// Mounts layers under a writable one, and returns the mount point. It changes the working directory, so the caller
-/// must have a mount namespace of its own.
-pub fn mount_overlay(dir: &Path, layers: &[PathBuf]) -> Result<PathBuf> {
-    mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
-        .context("cannot detach from the host's mounts")?;
-    let root = dir.join(ROOT);
-    // Overlayfs needs a lower layer, and for an image without any the empty mount point serves.
-    let layers = if layers.is_empty() { std::slice::from_ref(&root) } else { layers };
-    let lower = layers.iter().map(|layer| open_dir(layer)).collect::<Result<Vec<_>>>()?;
-    let (upper, work) = (open_dir(&dir.join(UPPER))?, open_dir(&dir.join(WORK))?);
-    // Options must fit in a page and cannot hold every character, so directories go by their descriptors' numbers.
-    std::env::set_current_dir("/proc/thread-self/fd").context("cannot enter /proc")?;
-    let numbers: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
-    // Without `volatile`, each exit would sync the whole file system, for a layer that no restart reuses.
-    let (upper, work) = (upper.as_raw_fd(), work.as_raw_fd());
-    let options = format!("lowerdir={},upperdir={upper},workdir={work},index=off,volatile", numbers.join(":"));
-    let options = CString::new(options).context("cannot mount the overlay")?;
-    mount::mount("overlay", &root, "overlay", MountFlags::empty(), &*options).context("cannot mount the overlay")?;
-    Ok(root)
-}
-
-/// Leaves the calling process, which has a new mount namespace, inside the container's root.
-pub fn enter(container_dir: &Path, filesystem: &Filesystem, working_dir: &Path) -> Result<()> {
-    let root = mount_overlay(container_dir, &filesystem.layers)?;
-    // libcontainer fills /dev by plain paths, which a link in the image would lead out of the root.
-    for name in ["dev", "proc", "sys"] {
-        if root.join(name).symlink_metadata().is_ok_and(|file| !file.is_dir()) {
-            fail!("/{name} in the image is not a directory");
-        }
-    }
-    let (spec, linux) = oci_spec(filesystem);
-    match filesystem.devices {
-        Some(_) => RootFS::new().prepare_rootfs(&spec, &root, false, false),
-        None => RootFS::new().mount_to_rootfs(&linux, &spec, &root, false),
-    }
-    .context("cannot mount the container's volumes and devices")?;
-    create_syscall().pivot_rootfs(&root).context("cannot enter the container's root")?;
-
-    // Every bind starts out following the host's mounts, as libcontainer ignores propagation options.
-    let follows_host = |path: &Path| filesystem.mounts.iter().any(|m| m.follows_host && m.target.starts_with(path));
-    for private in filesystem.mounts.iter().filter(|m| m.options.starts_with("rbind") && !m.follows_host) {
-        let depth =
-            if follows_host(&private.target) { MountPropagationFlags::empty() } else { MountPropagationFlags::REC };
-        mount::mount_change(&private.target, MountPropagationFlags::PRIVATE | depth)
-            .context(format_args!("cannot make {} private", private.target.display()))?;
-    }
-    fs::create_dir_all(working_dir).context(format_args!("cannot create the working directory {working_dir:?}"))?;
-    restrict(filesystem)
-}
-
-fn restrict(filesystem: &Filesystem) -> Result<()> {
-    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    let seal = |path: &Path| {
-        let kept = if path == Path::new("/") { MountFlags::empty() } else { inert };
-        mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | kept, "")
+/// Assembles all of the root but `/proc`, and leaves it as the working directory. The caller has a new mount
+/// namespace, and is the host's root.
+pub fn build(dir: &Path, filesystem: &Filesystem, working_dir: &Path, range: Option<IdRange>) -> Result<()> {
+    let namespace = range.map(|_| users::namespace()).transpose()?;
+    let ownership = Ownership { users: range.zip(namespace.as_ref()), label: filesystem.label.as_deref() };
+    let points = || filesystem.mounts.iter().filter(|point| point.kind != "proc");
+    let make = |point: &MountPoint| {
+        let step = format_args!("cannot mount {} at {}", point.source.display(), point.target.display());
+        make_tree(point, ownership).context(step)
     };
-    for path in &filesystem.sealed {
-        seal(path).context(format_args!("cannot make {} read-only", path.display()))?;
-    }
-    for path in &filesystem.read_only_paths {
-        match mount::mount_bind_recursive(path, path) {
-            Err(Errno::NOENT) => {}
-            bound => {
-                bound.and_then(|()| seal(path)).context(format_args!("cannot make {} read-only", path.display()))?
+    // Mounting the root stops propagation to the host, so those that need it are copied first.
+    let shared = points().map(|point| point.shared.then(|| make(point)).transpose());
+    let shared = shared.collect::<Result<Vec<_>>>()?;
+    let root = overlay::mount_root(dir, &filesystem.layers, ownership)?;
+    range.map(users::create_files_as_root).transpose()?;
+    let trees = points().zip(shared).map(|(point, made)| Ok((point, made.map_or_else(|| make(point), Ok)?)));
+    let trees = trees.collect::<Result<Vec<_>>>()?;
+
+    within(&root, || {
+        for path in ["/dev", "/proc", "/sys"].map(Path::new) {
+            if path.symlink_metadata().is_ok_and(|file| !file.is_dir()) {
+                fail!("{} in the image is not a directory", path.display());
             }
         }
+        tree::make_dir("/proc".as_ref()).context("cannot create /proc")?;
+        for (point, tree) in &trees {
+            attach(tree, &point.target).context(format_args!("cannot mount at {}", point.target.display()))?;
+        }
+        filesystem.devices.as_deref().map(fill_dev).transpose().context("cannot create the container's devices")?;
+        tree::make_dir(working_dir).context(format_args!("cannot create the working directory {working_dir:?}"))?;
+        let seal = |path: &Path| tree::seal(path).context(format_args!("cannot make {} read-only", path.display()));
+        filesystem.sealed.iter().try_for_each(|path| seal(path))
+    })
+}
+
+/// Makes what [`build`] left the root, and gives it the `/proc` of the caller's PID namespace.
+/// `inherited` says that the caller has since entered a user namespace, which locks the mounts as they are.
+pub fn enter(filesystem: &Filesystem, inherited: bool) -> Result<()> {
+    let here = Path::new(".");
+    if inherited {
+        // A locked mount cannot become the root, but a copy of it can.
+        Tree::copy(here, Depth::All)
+            .and_then(|copy| copy.attach(here).and_then(|()| copy.enter()))
+            .context("cannot take over the container's root")?;
+    }
+    // In a user namespace the kernel allows this only while the host's /proc is there.
+    let proc = Tree::create("proc", "nosuid,noexec,nodev", None).context("cannot mount /proc")?;
+    rustix::process::pivot_root(here, here)
+        .and_then(|()| rustix::mount::unmount(here, UnmountFlags::DETACH))
+        .and_then(|()| rustix::process::chdir("/"))
+        .context("cannot enter the container's root")?;
+    proc.attach("/proc".as_ref()).context("cannot mount /proc")?;
+
+    let unless_missing = |done: io::Result<()>| match done {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        done => done,
+    };
+    for path in &filesystem.read_only_paths {
+        let copy = Tree::copy(path, Depth::All);
+        unless_missing(copy.and_then(|copy| copy.restrict("ro", Depth::All).and_then(|()| copy.attach(path))))
+            .context(format_args!("cannot make {} read-only", path.display()))?;
     }
     for path in &filesystem.masked_paths {
-        match path.metadata() {
-            Ok(file) if file.is_dir() => mount::mount("tmpfs", path, "tmpfs", MountFlags::RDONLY | inert, None),
-            Ok(_) => mount::mount_bind("/dev/null", path),
-            Err(_) => Ok(()),
-        }
-        .context(format_args!("cannot mask {}", path.display()))?;
+        let Ok(file) = path.metadata() else { continue };
+        let mask = match file.is_dir() {
+            true => Tree::create("tmpfs", "ro,nosuid,noexec,nodev", filesystem.label.as_deref()),
+            false => open_null().and_then(|null| Tree::copy_open(&null)),
+        };
+        mask.and_then(|mask| mask.attach(path)).context(format_args!("cannot mask {}", path.display()))?;
     }
     Ok(())
 }
 
-fn oci_spec(filesystem: &Filesystem) -> (oci::Spec, oci::Linux) {
-    let mounts = filesystem.mounts.iter().map(|point| {
-        let mut mount = oci::Mount::default();
-        mount.set_typ(Some(point.kind.clone())).set_source(Some(point.source.clone()));
-        mount.set_destination(point.target.clone());
-        mount.set_options(Some(point.options.split(',').map(str::to_owned).collect()));
-        mount
-    });
-    let devices = filesystem.devices.iter().flatten().map(|host| {
-        let mut device = oci::LinuxDevice::default();
-        device.set_path(host.path.clone()).set_file_mode(Some(host.mode)).set_gid(Some(host.gid));
-        device.set_typ(if host.block { oci::LinuxDeviceType::B } else { oci::LinuxDeviceType::C });
-        device.set_major(rustix::fs::major(host.number).into()).set_minor(rustix::fs::minor(host.number).into());
-        device
-    });
-    let mut linux = oci::Linux::default();
-    linux.set_devices(Some(devices.collect()));
-    let mut spec = oci::Spec::default();
-    spec.set_mounts(Some(mounts.collect())).set_linux(Some(linux.clone()));
-    (spec, linux)
+fn make_tree(point: &MountPoint, ownership: Ownership) -> io::Result<Tree> {
+    let has = |option| point.options.split(',').any(|given| given == option);
+    if point.kind != "bind" {
+        let takes_label = ["tmpfs", "devpts"].contains(&&*point.kind);
+        return Tree::create(&point.kind, &point.options, ownership.label.filter(|_| takes_label));
+    }
+    let tree = Tree::copy(&point.source, if has("rbind") { Depth::All } else { Depth::Top })?;
+    tree.restrict(&point.options, if has("rro") { Depth::All } else { Depth::Top })?;
+    if !point.shared {
+        tree.propagate(if point.follows_host {
+            MountPropagationFlags::DOWNSTREAM
+        } else {
+            MountPropagationFlags::PRIVATE
+        })?;
+    }
+    if let Some((_, namespace)) = ownership.users.filter(|_| point.id_mapped) {
+        tree.map_ids(namespace)?;
+    }
+    Ok(tree)
+}
+
+/// Does work with `root` as the root directory, which is the working directory afterwards.
+fn within(root: &Path, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (outside, inside) = (open_dir("/".as_ref())?, open_dir(root)?);
+    let change_root = |dir: &OwnedFd| rustix::process::fchdir(dir).and_then(|()| rustix::process::chroot("."));
+    change_root(&inside).context("cannot enter the container's root")?;
+    work()?;
+    change_root(&outside).and_then(|()| rustix::process::fchdir(&inside)).context("cannot leave the container's root")
+}
+
+fn attach(tree: &Tree, target: &Path) -> io::Result<()> {
+    tree.make_mount_point(target)?;
+    let target = target.canonicalize()?;
+    if target == Path::new("/") || target.starts_with("/proc") {
+        return Err(io::Error::other(format!("a link leads it to {}", target.display())));
+    }
+    tree.attach(&target)
+}
+
+/// What a volume has put there stays.
+fn fill_dev(host_devices: &[Device]) -> io::Result<()> {
+    let unless_present = |made: rustix::io::Result<()>| match made {
+        Err(rustix::io::Errno::EXIST) => Ok(false),
+        made => made.map(|()| true),
+    };
+    let dev = Path::new("/dev");
+    let umask = rustix::process::umask(Mode::empty());
+    for (name, (major, minor)) in STANDARD_DEVICES {
+        let (kind, mode) = (FileType::CharacterDevice, Mode::from_raw_mode(0o666));
+        unless_present(rustix::fs::mknodat(CWD, dev.join(name), kind, mode, makedev(major, minor)))?;
+    }
+    rustix::process::umask(umask);
+    for (name, target) in STANDARD_LINKS {
+        unless_present(rustix::fs::symlink(target, dev.join(name)))?;
+    }
+    for Device { path, block, number, mode, gid } in host_devices {
+        tree::make_dir(path.parent().unwrap_or(dev))?;
+        let (kind, mode) = (if *block { FileType::BlockDevice } else { FileType::CharacterDevice }, (*mode).into());
+        if unless_present(rustix::fs::mknodat(CWD, path, kind, mode, *number))? {
+            rustix::fs::chmod(path, mode)?;
+            std::os::unix::fs::lchown(path, None, Some(*gid))?;
+        }
+    }
+    Ok(())
+}
+
+/// A volume can put anything at this path, and a mask made of it would be a way into what it names.
+fn open_null() -> io::Result<OwnedFd> {
+    let null = rustix::fs::open("/dev/null", OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    let found = rustix::fs::fstat(&null)?;
+    if !FileType::from_raw_mode(found.st_mode).is_char_device() || found.st_rdev != makedev(NULL.0, NULL.1) {
+        return Err(io::Error::other("/dev/null is not the null device"));
+    }
+    Ok(null)
 }

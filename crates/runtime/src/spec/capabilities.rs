@@ -35,10 +35,15 @@ pub fn resolve(security: &Security, available: u64) -> Result<Vec<String>> {
             kept |= bit;
         }
         // Nobody has an unknown capability, so dropping one is done already.
-        kept &= !drop.iter().filter_map(|name| bit(name)).fold(0, |bits, bit| bits | bit);
+        kept &= !capability_bits(drop);
     }
     let names = NAMES.split(' ').enumerate().filter(|(number, _)| kept & (1 << number) != 0);
     Ok(names.map(|(_, name)| format!("CAP_{name}")).collect())
+}
+
+/// One bit for each of the named capabilities that exists.
+pub fn capability_bits(names: &[String]) -> u64 {
+    names.iter().filter_map(|name| bit(name)).fold(0, |bits, bit| bits | bit)
 }
 
 fn bit(name: &str) -> Option<u64> {

@@ -1,7 +1,9 @@
 //! Turns a container's configuration and its image into everything that the shim needs to start it.
 
+mod apparmor;
 mod capabilities;
 mod mounts;
+mod selinux;
 mod signal;
 mod user;
 
@@ -9,14 +11,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use capabilities::own_capabilities;
-pub use mounts::{Filesystem, SHM_DIR};
+pub use capabilities::{capability_bits, own_capabilities};
+pub use mounts::{Device, Filesystem, MountPoint, SHM_DIR, masked_paths, read_only_paths};
 pub use signal::parse_signal;
 
-use crate::api::{ContainerConfig, PidMode, SandboxConfig, Seccomp, User};
+use crate::api::{ContainerConfig, IdRange, PidMode, SandboxConfig, User};
 use crate::cgroup::Cgroup;
 use crate::error::{Result, fail};
 use crate::image::{Leased, lookup};
+use crate::seccomp::Filter;
 
 /// The name of the file, in a container's directory, that holds its [`Spec`].
 pub const SPEC_FILE: &str = "spec.json";
@@ -35,6 +38,13 @@ pub struct Spec {
     pub log_path: PathBuf,
     pub stdin: bool,
     pub tty: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stdin_once: bool,
+    /// The container whose PID namespace this one joins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid_target: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_namespace: Option<IdRange>,
 }
 
 /// What the first process and every exec have in common.
@@ -49,6 +59,13 @@ pub struct Process {
     pub capabilities: Vec<String>,
     pub no_new_privileges: bool,
     pub oom_score_adj: i32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seccomp: Option<Filter>,
+    /// The name of a loaded profile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub app_armor: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub se_linux: Option<String>,
 }
 
 /// Where a container will run.
@@ -60,18 +77,32 @@ pub struct Surroundings<'a> {
     pub capabilities: u64,
 }
 
+/// Whether the kernel allows user namespaces.
+pub fn has_user_namespaces() -> bool {
+    std::fs::read_to_string("/proc/sys/user/max_user_namespaces").is_ok_and(|limit| limit.trim() != "0")
+}
+
 impl Spec {
     pub fn new(config: &ContainerConfig, image: &Leased, place: Surroundings) -> Result<Self> {
         let security = &config.security;
-        // A privileged container is unconfined whatever its profile, as under every runtime.
-        if security.seccomp != Seccomp::Unconfined && !security.privileged {
-            fail!("the built-in runtime cannot enforce seccomp profiles; use the type Unconfined");
-        }
         let read = |path: &str| {
             String::from_utf8_lossy(&lookup::read(&image.layers, path.as_ref()).unwrap_or_default()).into_owned()
         };
         let image_user = image.run.user.as_deref().unwrap_or_default();
         let (user, home) = user::resolve(image_user, security, &read("/etc/passwd"), &read("/etc/group"))?;
+        let largest_id = user.groups.iter().fold(user.uid, |largest, gid| largest.max(*gid));
+        if let Some(range) = place.sandbox.user_namespace.filter(|range| largest_id >= range.count) {
+            fail!("the id {largest_id} is outside the pod's user namespace, which has 0 to {}", range.count - 1);
+        }
+        let capabilities = capabilities::resolve(security, place.capabilities)?;
+        let id = place.cgroup.0.first().and_then(|dir| dir.path.file_name()).unwrap_or_default();
+        // A privileged container is unconfined whatever its profile, as under every runtime.
+        let seccomp = match security.privileged {
+            true => None,
+            false => Filter::new(&security.seccomp, &capabilities, place.sandbox_dir.join(id))?,
+        };
+        let labels = selinux::labels(security, place.sandbox_dir)?;
+        let (se_linux, file_label) = labels.map(|labels| (labels.process, labels.files)).unzip();
         let working_dir =
             [&config.working_dir, &image.run.working_dir].into_iter().flatten().find(|dir| !dir.is_empty());
         let process = Process {
@@ -79,22 +110,28 @@ impl Spec {
             env: environment(config, image, &place.sandbox.hostname, &home)?,
             working_dir: Path::new("/").join(working_dir.map_or("", String::as_str)),
             user,
-            capabilities: capabilities::resolve(security, place.capabilities)?,
+            capabilities,
             no_new_privileges: security.no_new_privileges,
             oom_score_adj: config.oom_score_adj.clamp(-1000, 1000),
+            seccomp,
+            app_armor: apparmor::profile(security)?,
+            se_linux,
         };
         if !config.log_path.is_absolute() {
             fail!("the log path {:?} is not absolute", config.log_path);
         }
         Ok(Self {
             process,
-            filesystem: Filesystem::new(config, image.layers.clone(), &place)?,
-            own_pid_namespace: place.sandbox.pid == PidMode::Container,
+            filesystem: Filesystem::new(config, image.layers.clone(), file_label, &place)?,
+            own_pid_namespace: place.sandbox.pid == PidMode::Container && config.pid_target.is_none(),
             own_cgroup_namespace: place.cgroup.is_v2() && !security.privileged,
             cgroup: place.cgroup,
             log_path: config.log_path.clone(),
             stdin: config.stdin,
             tty: config.tty,
+            stdin_once: config.stdin_once,
+            pid_target: config.pid_target.clone(),
+            user_namespace: place.sandbox.user_namespace,
         })
     }
 }
