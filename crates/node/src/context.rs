@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use keelson_client::{Client, ListOptions};
 use keelson_network::Network;
@@ -12,17 +14,24 @@ use keelson_reconcile::{Cache, Recorder, View};
 use keelson_runtime::Runtime;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio_util::sync::CancellationToken;
 
 use crate::Config;
+use crate::eviction::Pressures;
+use crate::images::Images;
 use crate::launch::Service;
 use crate::layout::PodDir;
 use crate::machine::Machine;
 use crate::objects::Objects;
 use crate::pod::Pod;
 use crate::pod::downward::Downward;
-use crate::worker::Handle;
+use crate::registration::NodeRecord;
+use crate::stats::Sampler;
+use crate::worker::{Eviction, Handle, Message, Snapshot};
+
+/// How long an eviction waits for the API to take the pod's last status.
+const REPORT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Context {
     pub config: Config,
@@ -33,10 +42,21 @@ pub struct Context {
     pub network: Network,
     pub recorder: Recorder,
     pub objects: Objects,
-    /// The workers of the pods that the API has, by uid.
+    pub images: Images,
+    pub stats: Sampler,
+    pub pressures: Pressures,
+    /// The workers of the pods that the API or a manifest has, by uid.
     pub workers: Mutex<HashMap<String, Handle>>,
     /// Asks for a look at whether the Node's status is still true.
     pub status_due: Arc<Notify>,
+    /// Holds the Node, once that is registered. Static pods run before.
+    pub record: SetOnce<Cache<NodeRecord>>,
+    /// The machine is going down, so the Node is not Ready and takes no pods.
+    pub shutting_down: AtomicBool,
+    /// Tells the keeper of the QoS cgroups that what the pods hold has changed.
+    pub pods_changed: Notify,
+    /// Tells the manager the same, since a resize may be waiting for room.
+    pub room_changed: Notify,
     /// Ends every watch.
     pub stop: CancellationToken,
     services: OnceLock<Cache<Service>>,
@@ -56,8 +76,15 @@ impl Context {
         Self {
             recorder: Recorder::new(client.clone(), "kubelet", &config.name),
             objects: Objects::new(client.clone(), stop.clone()),
+            images: Images::new(runtime.clone(), &pods_dir),
+            stats: Sampler::default(),
+            pressures: Pressures::default(),
             workers: Mutex::default(),
             status_due: Arc::default(),
+            record: SetOnce::new(),
+            shutting_down: AtomicBool::new(false),
+            pods_changed: Notify::new(),
+            room_changed: Notify::new(),
             services: OnceLock::new(),
             config,
             machine,
@@ -78,12 +105,31 @@ impl Context {
         self.services.get_or_init(|| self.watch(String::new()))
     }
 
+    pub fn snapshots(&self) -> Vec<Snapshot> {
+        self.workers.lock().values().map(|worker| worker.snapshot.borrow().clone()).collect()
+    }
+
+    /// Passes a message to a pod's worker, if it has one.
+    pub fn tell(&self, uid: &str, message: Message) {
+        if let Some(worker) = self.workers.lock().get(uid) {
+            worker.tell(message);
+        }
+    }
+
+    /// Fails a pod, and returns once it has stopped and given back its volumes.
+    pub async fn evict(&self, uid: &str, eviction: Eviction) {
+        let Some(milestones) = self.workers.lock().get(uid).map(|worker| worker.milestones.clone()) else { return };
+        self.tell(uid, Message::Evict(eviction));
+        milestones.released.cancelled().await;
+        let _ = tokio::time::timeout(REPORT_PATIENCE, milestones.reported.cancelled()).await;
+    }
+
     pub fn pod_dir(&self, uid: &str) -> PodDir {
         PodDir::new(&self.pods_dir, uid)
     }
 
     pub fn downward<'a>(&'a self, pod: &'a Pod, pod_addresses: &'a [IpAddr]) -> Downward<'a> {
-        Downward { pod, pod_addresses, node_address: self.config.address, allocatable: &self.machine.capacity }
+        Downward { pod, pod_addresses, node_address: self.config.address, allocatable: &self.machine.allocatable }
     }
 }
 

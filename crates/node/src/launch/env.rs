@@ -2,14 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::env_file;
 use crate::objects::{Data, Kind};
 use crate::pod::downward::Downward;
-use crate::pod::spec::{Container, EnvFrom, EnvSource, Reference};
+use crate::pod::spec::{Container, EnvFrom, EnvSource, FileKeyRef, Reference};
 
 pub type Environment = BTreeMap<String, String>;
 
 /// The objects that an environment refers to, by kind and name. A missing one has no entry.
 pub type Sources<'a> = HashMap<(Kind, &'a str), Data>;
+
+/// The files that an environment refers to, by volume and path. A missing one has no entry.
+pub type Files = HashMap<(String, String), String>;
 
 /// The ConfigMaps and Secrets that `container` refers to.
 pub fn references(container: &Container) -> impl Iterator<Item = (Kind, &Reference)> {
@@ -30,6 +34,7 @@ pub fn resolve(
     container: &Container,
     links: Environment,
     sources: &Sources,
+    files: &Files,
     downward: Downward,
 ) -> Result<Environment, String> {
     let mut environment = links;
@@ -49,6 +54,14 @@ pub fn resolve(
             None => expand(&variable.value, &environment),
             Some(EnvSource { field_ref: Some(field), .. }) => downward.field(field)?,
             Some(EnvSource { resource_field_ref: Some(field), .. }) => downward.resource(field, &container.name)?,
+            Some(EnvSource { file_key_ref: Some(FileKeyRef { volume_name, path, key, optional }), .. }) => {
+                let text = files.get(&(volume_name.clone(), path.clone())).map_or("", String::as_str);
+                match env_file::find(text, key).map_err(|fault| format!("couldn't parse env file {path:?}: {fault}"))? {
+                    Some(value) => value.to_owned(),
+                    None if *optional => continue,
+                    None => return Err(format!("environment variable key {key:?} not found in file {path:?}")),
+                }
+            }
             Some(from) => {
                 let Some((kind, reference @ Reference { name, key, optional })) = keyed(from) else { continue };
                 match source(kind, reference)?.and_then(|data| data.values.get(key)) {
@@ -117,7 +130,7 @@ mod tests {
         let downward = Downward { pod: &pod, pod_addresses: &[], node_address, allocatable };
         let links = [("LINK".to_owned(), "l".to_owned())].into();
         let sources = [((Kind::ConfigMap, "c"), data)].into();
-        resolve(&pod.spec.containers[0], links, &sources, downward).map(|environment| json!(environment))
+        resolve(&pod.spec.containers[0], links, &sources, &Files::new(), downward).map(|environment| json!(environment))
     }
 
     #[test]

@@ -2,11 +2,13 @@
 
 mod container;
 mod env;
+mod env_file;
 mod etc;
 mod image;
+mod mounts;
+pub mod runtime_class;
 pub mod sandbox;
 mod services;
-mod settings;
 
 pub use container::Launch;
 pub use env::expand;

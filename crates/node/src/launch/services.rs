@@ -41,7 +41,10 @@ impl View for Service {
 
 /// Every pod is told of the API server, and most of the Services in their namespace too.
 pub async fn links(services: &Cache<Service>, pod: &Pod) -> Environment {
-    services.synced().await;
+    // A static pod may be the API server.
+    if !pod.is_static() {
+        services.synced().await;
+    }
     let mut linked = Vec::from_iter(services.get("default", "kubernetes"));
     if pod.spec.enable_service_links != Some(false) {
         linked.extend(services.in_namespace(&pod.metadata.namespace));

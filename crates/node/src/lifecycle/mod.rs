@@ -3,6 +3,7 @@
 pub mod plan;
 pub mod recover;
 pub mod report;
+pub mod settings;
 pub mod state;
 #[cfg(test)]
 mod tests;

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::state::{Health, Instance, Operation, PodState, Sandbox, Setback, Slot, back_off};
-use crate::pod::spec::{Container, RestartPolicy};
+use super::state::{Health, Instance, Operation, PodState, Sandbox, Setback, Slot};
+use crate::pod::spec::{Container, RestartPolicy, RestartRule};
 use crate::pod::status::{Phase, Waiting};
 use crate::pod::{Pod, Role};
 
 /// A run this long is not part of a crash loop.
 const STABLE_RUN: SignedDuration = SignedDuration::from_mins(10);
+/// Restarting all containers has no back-off, so this keeps a loop of such restarts from spinning.
+const ROUND_PAUSE: Duration = Duration::from_secs(1);
 
 /// Containers are named by their index in `Pod::containers`.
 #[derive(Debug, PartialEq)]
@@ -26,6 +28,13 @@ pub enum Action {
         kill_at: Timestamp,
         why: String,
     },
+    /// Runs the pre-stop hook of a sidecar that has to stay up for now.
+    Warn {
+        index: usize,
+        kill_at: Timestamp,
+    },
+    /// Applies the pod's allocation to its cgroups.
+    Resize,
     /// Starts nothing from now on.
     End {
         kill_at: Timestamp,
@@ -61,11 +70,35 @@ pub struct Member<'a> {
     pub slot: &'a Slot,
     pod: &'a Pod,
     state: &'a PodState,
+    round: u32,
 }
 
 pub fn members<'a>(pod: &'a Pod, state: &'a PodState) -> impl Iterator<Item = Member<'a>> + Clone {
-    let pairs = pod.containers().zip(&state.slots).enumerate();
-    pairs.map(move |(index, ((role, spec), slot))| Member { index, role, spec, slot, pod, state })
+    let (pairs, round) = (pod.containers().zip(&state.slots).enumerate(), round(pod, state));
+    pairs.map(move |(index, ((role, spec), slot))| Member { index, role, spec, slot, pod, state, round })
+}
+
+/// How often a rule has restarted all the containers. Each run records its round, so this outlasts the node's process.
+pub fn round(pod: &Pod, state: &PodState) -> u32 {
+    let rounds = pod.containers().zip(&state.slots).filter_map(|((_, spec), slot)| {
+        let ended_round = matching_rule(spec, slot).is_some_and(RestartRule::restarts_all);
+        Some(slot.current.as_ref()?.memo.round.saturating_add(ended_round.into()))
+    });
+    rounds.max().unwrap_or(0)
+}
+
+/// Whether a round has ended, and no container has started in the next.
+pub fn is_restarting_all(pod: &Pod, state: &PodState) -> bool {
+    let mut have_run =
+        members(pod, state).filter(|member| member.is_sized() && member.slot.current.is_some()).peekable();
+    state.kill_at.is_none() && have_run.peek().is_some() && have_run.all(|member| member.is_of_past_round())
+}
+
+/// The first rule that covers how a container exited.
+fn matching_rule<'a>(spec: &'a Container, slot: &Slot) -> Option<&'a RestartRule> {
+    let code = slot.exit()?.exit_code;
+    let covers = |rule: &&RestartRule| rule.exit_codes.values.contains(&code) == (rule.exit_codes.operator == "In");
+    spec.restart_policy_rules.iter().find(covers)
 }
 
 impl<'a> Member<'a> {
@@ -80,14 +113,42 @@ impl<'a> Member<'a> {
     /// Whether it has exited and is to run again.
     pub fn restarts(&self) -> bool {
         let (Some(instance), Some(exit)) = (&self.slot.current, self.slot.exit()) else { return false };
-        let mut ruled = self.spec.restart_policy_rules.iter().map(|rule| &rule.exit_codes);
         let by_policy = match self.policy() {
             RestartPolicy::Always => true,
             RestartPolicy::OnFailure => exit.exit_code != 0 || matches!(instance.health, Health::Failed { .. }),
             RestartPolicy::Never => false,
         };
-        let by_rule = ruled.any(|codes| codes.values.contains(&exit.exit_code) == (codes.operator == "In"));
+        let by_rule = matching_rule(self.spec, self.slot).is_some() || self.is_of_past_round();
         self.state.kill_at.is_none() && (by_policy || by_rule || instance.superseded)
+    }
+
+    /// Whether it has resources of its own, as all but ephemeral containers do.
+    pub fn is_sized(&self) -> bool {
+        self.role != Role::Ephemeral
+    }
+
+    /// Whether its latest run came before a restart of all containers, which spares ephemeral ones.
+    pub fn is_of_past_round(&self) -> bool {
+        self.role != Role::Ephemeral && self.slot.current.as_ref().is_some_and(|run| run.memo.round < self.round)
+    }
+
+    /// Whether it runs with other resources than it has been allocated.
+    pub fn is_resized(&self) -> bool {
+        self.is_sized() && self.slot.running().is_some_and(|run| run.memo.resources != self.spec.resources)
+    }
+
+    /// Why its run has to give way to a new one, if its spec has changed in a way that needs that.
+    pub fn outdated(&self) -> Option<&'static str> {
+        let run = self.slot.running().filter(|_| self.role != Role::Init)?;
+        let differs = |name: &str| {
+            ["requests", "limits"].iter().any(|list| run.memo.resources[list][name] != self.spec.resources[list][name])
+        };
+        let mut restarting = self.spec.resize_policy.iter().filter(|it| it.restart_policy == "RestartContainer");
+        if run.memo.image != self.spec.image {
+            Some("definition changed, will be restarted")
+        } else {
+            restarting.any(|policy| differs(&policy.resource_name)).then_some("resize requires restart")
+        }
     }
 
     /// Its exit code, if it has exited for good.
@@ -95,10 +156,10 @@ impl<'a> Member<'a> {
         self.slot.exit().filter(|_| !self.restarts()).map(|exit| exit.exit_code)
     }
 
-    /// Its latest run, if that was in the present sandbox.
+    /// Its latest run, if that was in the present sandbox and round.
     fn in_sandbox(&self) -> Option<&'a Instance> {
         let here = |instance: &&Instance| matches!(&self.state.sandbox, Sandbox::Ready(id) if *id == instance.sandbox);
-        self.slot.current.as_ref().filter(here)
+        self.slot.current.as_ref().filter(here).filter(|_| !self.is_of_past_round())
     }
 
     /// Whether an init container or sidecar has done what the next container waits for.
@@ -114,7 +175,7 @@ impl<'a> Member<'a> {
         let (Some(instance), Some(exit)) = (&self.slot.current, self.slot.exit()) else { return 0 };
         let ran = instance.started_at.zip(exit.finished_at).map(|(start, end)| end.duration_since(start));
         let fresh_start = ran.is_some_and(|ran| ran > STABLE_RUN) || instance.memo.image != self.spec.image;
-        if fresh_start || instance.superseded { 0 } else { instance.memo.crashes }
+        if fresh_start || instance.superseded || self.is_of_past_round() { 0 } else { instance.memo.crashes }
     }
 
     /// Why it last failed to start, unless that was with another image.
@@ -125,7 +186,11 @@ impl<'a> Member<'a> {
     /// When its crash back-off ends, if it has one.
     pub fn backs_off_until(&self) -> Option<Timestamp> {
         let finished = self.slot.exit()?.finished_at?;
-        (self.restarts() && self.crashes() > 0).then(|| after(finished, back_off(self.crashes())))
+        (self.restarts() && self.crashes() > 0).then(|| after(finished, self.back_off()))
+    }
+
+    pub fn back_off(&self) -> Duration {
+        self.state.crash_back_off.after(self.crashes())
     }
 }
 
@@ -195,6 +260,11 @@ fn wind_down(pod: &Pod, state: &PodState, kill_at: Timestamp, now: Timestamp, pl
         if due && (!needed || plan.reached(kill_at, now)) {
             let why = format!("Stopping container {}", member.spec.name);
             plan.actions.push(Action::Stop { index: member.index, kill_at, why });
+        } else if due
+            && member.spec.lifecycle.pre_stop.is_some()
+            && member.slot.running().is_some_and(|run| !run.warned)
+        {
+            plan.actions.push(Action::Warn { index: member.index, kill_at });
         }
     }
     let settled = matches!(state.sandbox, Sandbox::Absent | Sandbox::Ready(_));
@@ -207,7 +277,7 @@ fn run(pod: &Pod, state: &PodState, now: Timestamp, plan: &mut Plan) {
     // Whatever has had its turn in this sandbox proves that those before it initialized, though they may be down now.
     let turns = members(pod, state).filter(|member| member.role != Role::Ephemeral && member.in_sandbox().is_some());
     let furthest = turns.last().map(|member| member.index);
-    let mut held = false;
+    let mut held = resize(pod, state, now, plan) | awaits_next_round(pod, state, now, plan);
     for member in members(pod, state) {
         let passed = Some(member.index) < furthest;
         if member.slot.operation.is_none() {
@@ -230,13 +300,37 @@ fn run(pod: &Pod, state: &PodState, now: Timestamp, plan: &mut Plan) {
     }
 }
 
+/// Plans a resize, and says whether starts must wait for it: a container cannot have more than its pod.
+fn resize(pod: &Pod, state: &PodState, now: Timestamp, plan: &mut Plan) -> bool {
+    let resize = &state.resize;
+    if !resize.due && !members(pod, state).any(|member| member.is_resized()) {
+        return false;
+    }
+    // Those that restart for it go first, so that the pod can shrink.
+    let leaving = members(pod, state).any(|member| member.is_resized() && member.outdated().is_some());
+    let retry_at = resize.failure.as_ref().map_or(now, |(_, time)| *time);
+    if !resize.under_way && !leaving && plan.reached(retry_at, now) {
+        plan.actions.push(Action::Resize);
+    }
+    resize.failure.is_none()
+}
+
+/// Whether a restart of all containers has yet to clear the way.
+fn awaits_next_round(pod: &Pod, state: &PodState, now: Timestamp, plan: &mut Plan) -> bool {
+    if !is_restarting_all(pod, state) {
+        return false;
+    }
+    let slots = members(pod, state).filter(Member::is_sized).map(|member| member.slot);
+    let last_exit = slots.clone().filter_map(|slot| slot.exit()?.finished_at).max().filter(|_| round(pod, state) > 1);
+    slots.clone().any(|slot| slot.running().is_some() || slot.operation.is_some())
+        || last_exit.is_some_and(|time| !plan.reached(after(time, ROUND_PAUSE), now))
+}
+
 fn stop_if_unfit(member: &Member, instance: &Instance, now: Timestamp) -> Option<Action> {
     let (why, grace_seconds) = match &instance.health {
+        _ if member.is_of_past_round() => (format!("Stopping container {} to restart all", member.spec.name), Some(0)),
         Health::Failed { why, grace_seconds } => (why.clone(), *grace_seconds),
-        _ if instance.memo.image != member.spec.image && member.role != Role::Init => {
-            (format!("Container {} definition changed, will be restarted", member.spec.name), None)
-        }
-        _ => return None,
+        _ => (format!("Container {} {}", member.spec.name, member.outdated()?), None),
     };
     let grace = grace_seconds.map_or(member.pod.grace_period(), Duration::from_secs);
     Some(Action::Stop { index: member.index, kill_at: after(now, grace), why })
@@ -253,7 +347,7 @@ fn start_if_due(member: &Member, passed: bool, now: Timestamp, plan: &mut Plan) 
     }
     let not_before = member.setback().map(|setback| setback.retry_at).max(member.backs_off_until());
     if plan.reached(not_before.unwrap_or(now), now) {
-        let crashes = if member.restarts() { member.crashes() + 1 } else { 0 };
+        let crashes = if member.restarts() && !member.is_of_past_round() { member.crashes() + 1 } else { 0 };
         plan.actions.push(Action::Start { index: member.index, crashes });
     }
 }

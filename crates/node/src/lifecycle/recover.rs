@@ -1,11 +1,13 @@
 //! Rebuilds a pod's state from its status and from what the runtime reports, at start and as things happen.
 
 use jiff::Timestamp;
-use keelson_runtime::{ContainerState, ContainerStatus, Reference};
-use serde_json::json;
+use keelson_runtime::{ContainerState, ContainerStatus, Reference, User};
+use serde_json::{Value, json};
 
-use super::report::vanished;
+use super::report::{restarted_with_all, vanished};
 use super::state::{Health, Instance, Memo, Slot};
+use crate::pod::Pod;
+use crate::pod::allocation::Allocation;
 use crate::pod::spec::Container;
 use crate::pod::status::{self, Terminated};
 
@@ -30,7 +32,7 @@ pub fn remembered(spec: &Container, status: Option<&status::ContainerStatus>, no
         image: status.image.clone(),
         image_id: status.image_id.clone(),
         user: status.user.clone(),
-        memo: Memo { image: spec.image.clone(), resources: status.resources.clone(), crashes: 0 },
+        memo: Memo { image: spec.image.clone(), resources: status.resources.clone(), ..Memo::default() },
         health: match (status.ready, status.started, &status.state.running) {
             (true, ..) => Health::Ready,
             (_, true, _) => Health::Started,
@@ -42,8 +44,28 @@ pub fn remembered(spec: &Container, status: Option<&status::ContainerStatus>, no
     Slot { current: Some(current), previous, ..Slot::default() }
 }
 
+/// The resources that a pod was admitted with, if it has not been resized since.
+pub fn allocation(pod: &Pod, containers: &[ContainerStatus]) -> Allocation {
+    let mut allocation = pod.allocation();
+    if !allocation.pod.is_null() && !pod.status.resources.is_null() {
+        allocation.pod = pod.status.resources.clone();
+    }
+    for (name, resources) in &mut allocation.containers {
+        let latest = containers.iter().filter(|it| it.name == *name).max_by_key(|it| it.attempt);
+        if let Some(memo) = latest.and_then(memo) {
+            *resources = memo.resources;
+        }
+    }
+    allocation
+}
+
+fn memo(status: &ContainerStatus) -> Option<Memo> {
+    serde_json::from_str(status.annotations.get(Memo::ANNOTATION)?).ok()
+}
+
 /// A container as the runtime named `runtime` reports it.
 pub fn instance(runtime: &str, status: ContainerStatus) -> Instance {
+    let memo = memo(&status).unwrap_or_default();
     let id = format!("{runtime}://{}", status.id);
     let exit = match status.state {
         ContainerState::Exited(exit) => Some(Terminated {
@@ -57,11 +79,11 @@ pub fn instance(runtime: &str, status: ContainerStatus) -> Instance {
         ContainerState::Created | ContainerState::Running => None,
     };
     let mut user = json!({"linux": {"uid": status.user.uid, "gid": status.user.gid}});
-    if !status.user.groups.is_empty() {
+    if status.user == User::UNKNOWN {
+        user = Value::Null;
+    } else if !status.user.groups.is_empty() {
         user["linux"]["supplementalGroups"] = status.user.groups.into();
     }
-    let memo = status.annotations.get(Memo::ANNOTATION).and_then(|memo| serde_json::from_str(memo).ok());
-    let memo: Memo = memo.unwrap_or_default();
     Instance {
         id,
         sandbox: status.sandbox,
@@ -74,7 +96,7 @@ pub fn instance(runtime: &str, status: ContainerStatus) -> Instance {
         user,
         memo,
         health: Health::Hooked,
-        superseded: false,
+        ..Instance::default()
     }
 }
 
@@ -82,7 +104,11 @@ pub fn instance(runtime: &str, status: ContainerStatus) -> Instance {
 pub fn adopt(slot: &mut Slot, seen: Instance) {
     match &mut slot.current {
         Some(current) if current.id == seen.id => *current = Instance { health: current.health.clone(), ..seen },
-        Some(current) if current.attempt == seen.attempt + 1 => slot.previous = seen.exit,
+        Some(current) if current.attempt == seen.attempt + 1 => {
+            if slot.previous.as_ref().is_none_or(|known| known.container_id != seen.id) {
+                slot.previous = seen.exit;
+            }
+        }
         _ => drop(observe(slot, seen)),
     }
 }
@@ -94,7 +120,11 @@ pub fn observe(slot: &mut Slot, seen: Instance) -> Option<Terminated> {
         Some(current) if current.attempt >= seen.attempt => {}
         _ => {
             slot.setback = None;
-            let replaced = slot.current.replace(seen).and_then(|instance| instance.exit);
+            let round = seen.memo.round;
+            let replaced = slot.current.replace(seen).and_then(|run| match run.memo.round < round {
+                true => run.exit.map(restarted_with_all),
+                false => run.exit,
+            });
             return std::mem::replace(&mut slot.previous, replaced);
         }
     }

@@ -1,13 +1,15 @@
 //! Works out a pod's status from its state, and the patch that brings the API up to date.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::plan::{Member, after, members, outcome};
-use super::state::{Health, Operation, PodState, Sandbox, back_off};
+use super::plan::{Member, after, is_restarting_all, members, outcome};
+use super::state::{Health, Operation, PodState, Sandbox};
+use crate::pod::spec::RestartRule;
 use crate::pod::status::{
     Address, Condition, ContainerStatus, Phase, PodStatus, Running, State, Terminated, Waiting, whole_seconds,
 };
@@ -15,6 +17,14 @@ use crate::pod::{Pod, Role, unsupported};
 
 const CONDITIONS: [&str; 5] = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
 const RESIZE_PENDING: &str = "PodResizePending";
+const RESIZE_IN_PROGRESS: &str = "PodResizeInProgress";
+const RESTARTING_ALL: &str = "AllContainersRestarting";
+/// The node's conditions that not every pod has.
+const OCCASIONAL: [&str; 3] = [RESIZE_PENDING, RESIZE_IN_PROGRESS, RESTARTING_ALL];
+/// Others write this condition too, with other reasons.
+const DISRUPTION: &str = "DisruptionTarget";
+const BY_NODE: &str = "TerminationByKubelet";
+const REMOVED_FOR_RESTART: &str = "The container is removed because RestartAllContainers in place";
 /// How long a failed pull shows its own error before it shows as a back-off.
 pub const PULL_ERROR_SHOWN: Duration = Duration::from_secs(2);
 
@@ -95,12 +105,46 @@ pub fn status(pod: &Pod, state: &PodState, known: &PodStatus, node_address: IpAd
     if ended == Some(Phase::Succeeded) {
         status.conditions[1].reason = "PodCompleted".to_owned();
     }
-    let resized = |member: Member| member.slot.running().is_some_and(|run| run.memo.resources != member.spec.resources);
-    if members(pod, state).any(resized) {
-        let why = Waiting::new("Infeasible", "this node does not support resizing a pod in place");
-        status.conditions.push(condition(RESIZE_PENDING, true, why));
+    let occasional = occasional_conditions(pod, state, ended);
+    status.conditions.extend(occasional.into_iter().map(|(kind, holds, why)| condition(kind, holds, why)));
+    if pod.spec.resources.as_object().is_some_and(|lists| !lists.is_empty()) {
+        status.resources = state.pod_resources.clone();
+        status.allocated_resources = pod.spec.resources["requests"].clone();
     }
     status
+}
+
+/// The type of each, whether it holds, and why.
+fn occasional_conditions(pod: &Pod, state: &PodState, ended: Option<Phase>) -> Vec<(&'static str, bool, Waiting)> {
+    let mut found = Vec::new();
+    if ended.is_none() {
+        found.extend(pod.resize_pending.clone().map(|why| (RESIZE_PENDING, true, why)));
+    }
+    if state.kill_at.is_none() && (state.resize.due || members(pod, state).any(|member| member.is_resized())) {
+        let error = state.resize.failure.as_ref().map(|(cause, _)| Waiting::new("Error", cause));
+        found.push((RESIZE_IN_PROGRESS, true, error.unwrap_or_default()));
+    }
+    if pod.containers().flat_map(|(_, spec)| &spec.restart_policy_rules).any(RestartRule::restarts_all) {
+        let restarting = is_restarting_all(pod, state);
+        let why = match ended {
+            Some(Phase::Succeeded) => Waiting::new("PodCompleted", ""),
+            Some(_) => Waiting::new("PodFailed", ""),
+            None if restarting => {
+                Waiting::new("RestartAllContainersStarted", "container exited with restart policy rule")
+            }
+            None => Waiting::default(),
+        };
+        found.push((RESTARTING_ALL, restarting, why));
+    }
+    if let Some(why) = state.failure.as_ref().filter(|_| state.disrupted) {
+        found.push((DISRUPTION, true, Waiting::new(BY_NODE, &why.message)));
+    }
+    found
+}
+
+/// Whether an earlier run of the node was ending the pod through no fault of the pod's.
+pub fn was_disrupted(status: &PodStatus) -> bool {
+    status.condition(DISRUPTION).is_some_and(|condition| condition.reason == BY_NODE)
 }
 
 fn closed_gates(pod: &Pod, known: &PodStatus) -> Option<Waiting> {
@@ -119,6 +163,11 @@ fn container_status(pod: &Pod, member: &Member, cut_short: bool, now: Timestamp)
     let mut status = ContainerStatus { name: spec.name.clone(), image: spec.image.clone(), ..Default::default() };
     status.last_state.terminated = slot.previous.clone();
     status.volume_mounts = mount_statuses(member);
+    status.stop_signal = spec.lifecycle.stop_signal.clone();
+    if member.is_sized() {
+        status.resources = slot.running().map_or(&spec.resources, |run| &run.memo.resources).clone();
+        status.allocated_resources = spec.resources["requests"].clone();
+    }
     let waiting = |waiting| State { waiting: Some(waiting), ..State::default() };
     let first_wait = if pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
     let Some(instance) = &slot.current else {
@@ -134,11 +183,11 @@ fn container_status(pod: &Pod, member: &Member, cut_short: bool, now: Timestamp)
     status.image = instance.image.clone();
     status.image_id = instance.image_id.clone();
     status.user = instance.user.clone();
-    if member.role != Role::Ephemeral {
-        status.resources = instance.memo.resources.clone();
-        status.allocated_resources = instance.memo.resources["requests"].clone();
-    }
     match (&instance.exit, obstacle(pod, member, now).filter(|_| member.restarts())) {
+        (Some(exit), obstacle) if member.is_of_past_round() && member.restarts() => {
+            status.state = waiting(obstacle.unwrap_or(Waiting::new("RestartingAllContainers", REMOVED_FOR_RESTART)));
+            status.last_state.terminated = Some(restarted_with_all(exit.clone()));
+        }
         (Some(exit), Some(obstacle)) => {
             status.state = waiting(obstacle);
             status.last_state.terminated = Some(as_stored(exit));
@@ -168,6 +217,12 @@ pub fn vanished() -> Terminated {
     }
 }
 
+/// How upstream shows the end of every run that a restart of all containers replaces.
+pub fn restarted_with_all(exit: Terminated) -> Terminated {
+    let (reason, message) = ("RestartingAllContainers".to_owned(), REMOVED_FOR_RESTART.to_owned());
+    Terminated { exit_code: 137, reason, message, ..exit }
+}
+
 fn as_stored(exit: &Terminated) -> Terminated {
     let (started_at, finished_at) = (exit.started_at.map(whole_seconds), exit.finished_at.map(whole_seconds));
     Terminated { started_at, finished_at, ..exit.clone() }
@@ -188,7 +243,7 @@ fn obstacle(pod: &Pod, member: &Member, now: Timestamp) -> Option<Waiting> {
         return Some(setback.waiting.clone());
     }
     member.backs_off_until().filter(|until| *until > now || member.slot.operation == Some(Operation::Starting))?;
-    let wait = match back_off(member.crashes()).as_secs() {
+    let wait = match member.back_off().as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds => format!("{}m{}s", seconds / 60, seconds % 60),
     };
@@ -197,16 +252,26 @@ fn obstacle(pod: &Pod, member: &Member, now: Timestamp) -> Option<Waiting> {
 }
 
 fn mount_statuses(member: &Member) -> Value {
-    let mounts = member.spec.volume_mounts.iter().map(|mount| match mount.read_only {
-        true => json!({"name": mount.name, "mountPath": mount.mount_path, "readOnly": true, "recursiveReadOnly": "Disabled"}),
-        false => json!({"name": mount.name, "mountPath": mount.mount_path}),
+    let made = member.slot.current.iter().flat_map(|run| &run.memo.recursive_mounts);
+    let mounts = member.spec.volume_mounts.iter().map(|mount| {
+        let mut status = json!({"name": mount.name, "mountPath": mount.mount_path});
+        if mount.read_only {
+            let path = Path::new("/").join(&mount.mount_path);
+            let recursive = mount.recursive_read_only == "Enabled" || made.clone().any(|made| *made == path);
+            status["readOnly"] = true.into();
+            status["recursiveReadOnly"] = if recursive { "Enabled" } else { "Disabled" }.into();
+        }
+        status
     });
     if member.spec.volume_mounts.is_empty() { Value::Null } else { mounts.collect() }
 }
 
 /// Gives `status` the conditions of `other` that the node does not own, such as those of readiness gates.
 pub fn take_foreign_conditions(status: &mut PodStatus, other: &PodStatus) {
-    let own = |condition: &Condition| CONDITIONS.contains(&&*condition.kind) || condition.kind == RESIZE_PENDING;
+    let own = |condition: &Condition| {
+        let kind = &&*condition.kind;
+        CONDITIONS.contains(kind) || OCCASIONAL.contains(kind) || *kind == DISRUPTION && condition.reason == BY_NODE
+    };
     status.conditions.retain(own);
     status.conditions.extend(other.conditions.iter().filter(|condition| !own(condition)).cloned());
 }
@@ -221,9 +286,9 @@ pub fn changes(known: &PodStatus, wanted: &PodStatus) -> Map<String, Value> {
             addresses.push(json!({"$patch": "replace"}));
         }
     }
-    let resize_over = known.condition(RESIZE_PENDING).is_some() && wanted.condition(RESIZE_PENDING).is_none();
-    if resize_over || wanted.conditions.iter().any(|new| known.condition(&new.kind) != Some(new)) {
-        let deletion = resize_over.then(|| json!({"type": RESIZE_PENDING, "$patch": "delete"}));
+    let over = OCCASIONAL.iter().filter(|kind| known.condition(kind).is_some() && wanted.condition(kind).is_none());
+    if over.clone().next().is_some() || wanted.conditions.iter().any(|new| known.condition(&new.kind) != Some(new)) {
+        let deletion = over.map(|kind| json!({"type": kind, "$patch": "delete"}));
         let conditions = wanted.conditions.iter().map(|condition| json!(condition));
         patch.insert("conditions".to_owned(), conditions.chain(deletion).collect());
     }

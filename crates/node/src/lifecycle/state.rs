@@ -1,6 +1,7 @@
 //! What the node knows about one pod: the input of the planner and of the status.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -9,12 +10,24 @@ use serde_json::Value;
 
 use crate::pod::status::{Terminated, Waiting};
 
-const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
+/// A wait that doubles with each failure. The default is upstream's for crashes and for pulls.
+#[derive(Debug, Clone, Copy)]
+pub struct BackOff {
+    pub first: Duration,
+    pub longest: Duration,
+}
 
-/// The wait after `failures` in a row: none, then 10 s doubling up to 5 min.
-pub fn back_off(failures: u32) -> Duration {
-    failures.checked_sub(1).map_or(Duration::ZERO, |n| (FIRST_BACK_OFF * (1 << n.min(8))).min(LONGEST_BACK_OFF))
+impl Default for BackOff {
+    fn default() -> Self {
+        Self { first: Duration::from_secs(10), longest: Duration::from_secs(300) }
+    }
+}
+
+impl BackOff {
+    /// The wait after `failures` in a row, which is none for none.
+    pub fn after(self, failures: u32) -> Duration {
+        failures.checked_sub(1).map_or(Duration::ZERO, |n| self.first.saturating_mul(1 << n.min(16)).min(self.longest))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -33,6 +46,23 @@ pub struct PodState {
     pub failure: Option<Waiting>,
     /// It failed by not being admitted.
     pub rejected: bool,
+    /// The failure is no fault of the pod's, which a Job's failure policy can tell by a condition.
+    pub disrupted: bool,
+    pub crash_back_off: BackOff,
+    pub resize: Resize,
+    /// The pod-level resources that are in force.
+    pub pod_resources: Value,
+}
+
+/// The work of bringing cgroups to a new allocation.
+#[derive(Debug, Default)]
+pub struct Resize {
+    /// The pod's own cgroup is behind.
+    pub due: bool,
+    pub under_way: bool,
+    /// Why the last attempt failed, and when to try again.
+    pub failure: Option<(String, Timestamp)>,
+    pub failures: u32,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -60,6 +90,12 @@ pub struct Slot {
 impl Slot {
     pub fn running(&self) -> Option<&Instance> {
         self.current.as_ref().filter(|instance| instance.exit.is_none())
+    }
+
+    /// Whether the run with this runtime id is being stopped.
+    pub fn is_stopping(&self, id: &str) -> bool {
+        matches!(self.operation, Some(Operation::Stopping { .. }))
+            && self.current.as_ref().is_some_and(|run| run.runtime_id() == id)
     }
 
     pub fn exit(&self) -> Option<&Terminated> {
@@ -97,8 +133,10 @@ pub struct Instance {
     pub user: Value,
     pub memo: Memo,
     pub health: Health,
-    /// It was stopped because its image changed, which is no crash and needs a restart under any policy.
+    /// It was stopped for a new image or size, which is no crash and needs a restart under any policy.
     pub superseded: bool,
+    /// Its pre-stop hook has had its turn.
+    pub warned: bool,
 }
 
 impl Instance {
@@ -123,6 +161,10 @@ pub struct Memo {
     pub resources: Value,
     /// How many short runs came before this one.
     pub crashes: u32,
+    /// How often all the pod's containers had been restarted together.
+    pub round: u32,
+    /// The mounts that the runtime made read-only all the way down.
+    pub recursive_mounts: Vec<PathBuf>,
 }
 
 impl Memo {

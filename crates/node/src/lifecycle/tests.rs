@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::plan::{Action, plan};
-use super::state::{Health, Instance, Operation, PodState, Sandbox, Setback, Slot, back_off};
+use super::state::{BackOff, Health, Instance, Operation, PodState, Sandbox, Setback, Slot};
 use super::{recover, report};
 use crate::pod::Pod;
 use crate::pod::status::{Phase, PodStatus, Terminated, Waiting};
@@ -22,6 +22,14 @@ fn pod(policy: &str, shape: &str) -> Pod {
         let (list, mut container) = match word {
             "init" => ("initContainers", json!({})),
             "sidecar" => ("initContainers", json!({"restartPolicy": "Always"})),
+            "wary" => (
+                "initContainers",
+                json!({"restartPolicy": "Always", "lifecycle": {"preStop": {"sleep": {"seconds": 1}}}}),
+            ),
+            "leader" => (
+                "containers",
+                json!({"restartPolicyRules": [{"action": "RestartAllContainers", "exitCodes": {"operator": "In", "values": [42]}}]}),
+            ),
             "hooked" => ("containers", json!({"lifecycle": {"postStart": {"sleep": {"seconds": 1}}}})),
             "ruled" => (
                 "containers",
@@ -97,6 +105,8 @@ fn planned(pod: &Pod, state: &PodState) -> String {
         Action::Stop { index, kill_at, .. } => format!("stop {index} by {}", kill_at.as_second() - NOW),
         Action::End { kill_at, failure: None } => format!("end by {}", kill_at.as_second() - NOW),
         Action::End { failure: Some(why), .. } => why.reason.clone(),
+        Action::Warn { index, .. } => format!("warn {index}"),
+        Action::Resize => "resize".to_owned(),
         Action::Release => "release".to_owned(),
     };
     let wake = plan.wake_at.map(|time| format!("wake in {}", time.as_second() - NOW));
@@ -141,7 +151,58 @@ fn containers_start_in_order_and_restart_by_policy() {
     for (rule, policy, shape, slots, expected) in cases {
         assert_eq!(planned(&pod(policy, shape), &state(slots)), expected, "{rule}");
     }
-    assert_eq!([0, 1, 2, 5, 6, 99].map(|n| back_off(n).as_secs()), [0, 10, 20, 160, 300, 300]);
+    assert_eq!([0, 1, 2, 5, 6, 99].map(|n| BackOff::default().after(n).as_secs()), [0, 10, 20, 160, 300, 300]);
+}
+
+#[test]
+fn a_rule_restarts_all_containers_from_the_first() {
+    let in_round = |round, slot| with(slot, |run| run.memo.round = round);
+    let just_now = with(exited(42), |run| run.exit.as_mut().unwrap().finished_at = Some(at(NOW)));
+    #[rustfmt::skip]
+    let cases = [
+        ("another code leaves the rest alone", vec![exited(0), exited(1), ready()],                         "",            false),
+        ("the rest get no grace period",       vec![exited(0), exited(42), ready()],                        "stop 2 by 0", true),
+        ("init containers run again",          vec![exited(0), exited(42), exited(0)],                      "start 0",     true),
+        ("and hold the others",                vec![in_round(1, ready()), exited(42), exited(0)],           "",            false),
+        ("which then start together",          vec![in_round(1, exited(0)), exited(42), exited(0)],         "start 1, start 2", false),
+        ("a loop is paced",                    vec![in_round(1, exited(0)), in_round(1, just_now), exited(0)], "wake in 1", true),
+    ];
+    for (rule, slots, expected, restarting) in cases {
+        let (pod, state) = (pod("Never", "init leader main"), state(slots));
+        let found = (planned(&pod, &state), status(&pod, &state).holds("AllContainersRestarting"));
+        assert_eq!(found, (expected.to_owned(), restarting), "{rule}");
+    }
+}
+
+#[test]
+fn a_resize_restarts_only_what_asks_for_it() {
+    let size = |cpu, memory| json!({"limits": {"cpu": cpu, "memory": memory}});
+    let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+    let pod =
+        Pod::example(json!({"containers": [{"name": "0", "resources": size("2", "2Gi"), "resizePolicy": policy}]}));
+    let with_size = |cpu, memory| with(ready(), |run| run.memo.resources = size(cpu, memory));
+    let stopped = || with(exited(0), |run| run.superseded = true);
+    #[rustfmt::skip]
+    let cases = [
+        ("nothing differs",              with_size("2", "2Gi"), false, false, ""),
+        ("CPU changes in place",         with_size("1", "2Gi"), true,  false, "resize"),
+        ("memory needs a stop first",    with_size("1", "1Gi"), true,  false, "stop 0 by 30"),
+        ("the pod grows before a start", stopped(),             true,  false, "resize"),
+        ("which a failure does not bar", stopped(),             true,  true,  "restart 0 #1, wake in 4"),
+    ];
+    for (rule, slot, due, failed, expected) in cases {
+        let mut state = state(vec![slot]);
+        (state.resize.due, state.resize.failure) = (due, failed.then(|| (String::new(), at(NOW + 4))));
+        let found = (planned(&pod, &state), status(&pod, &state).holds("PodResizeInProgress"));
+        assert_eq!(found, (expected.to_owned(), due), "{rule}");
+    }
+}
+
+#[test]
+fn a_sidecar_is_warned_at_once_though_it_stops_last() {
+    let (pod, ending) = (pod("Always", "wary main"), |slots| PodState { kill_at: Some(at(NOW + 9)), ..state(slots) });
+    assert_eq!(planned(&pod, &ending(vec![ready(), ready()])), "warn 0, stop 1 by 9, wake in 9");
+    assert_eq!(planned(&pod, &ending(vec![with(ready(), |run| run.warned = true), ready()])), "stop 1 by 9, wake in 9");
 }
 
 #[test]
@@ -177,12 +238,12 @@ fn the_sandbox_waits_for_volumes_and_a_deadline_ends_the_pod() {
 
 #[test]
 fn an_unsupported_pod_waits_and_says_why() {
-    let pod = Pod::example(json!({"hostUsers": false, "containers": [{"name": "0"}]}));
+    let pod = Pod::example(json!({"addedNextYear": 1, "containers": [{"name": "0"}]}));
     let state = PodState { sandbox: Sandbox::Absent, ..state(vec![new()]) };
     assert_eq!(planned(&pod, &state), "");
     let status = status(&pod, &state);
     let waiting = status.container_statuses[0].state.waiting.as_ref().unwrap();
-    assert_eq!((status.phase, &*waiting.message), (Phase::Pending, "this node does not support spec.hostUsers"));
+    assert_eq!((status.phase, &*waiting.message), (Phase::Pending, "this node does not support spec.addedNextYear"));
 }
 
 #[test]

@@ -15,7 +15,7 @@ pub struct Downward<'a> {
     pub pod: &'a Pod,
     pub pod_addresses: &'a [IpAddr],
     pub node_address: IpAddr,
-    /// Stands in for a limit that a container does not set.
+    /// Stands in for a limit that neither a container nor its pod sets.
     pub allocatable: &'a Resources,
 }
 
@@ -48,8 +48,11 @@ impl Downward<'_> {
         let set = Requirements::deserialize(&container.resources).unwrap_or_default();
         let (resource, amount) = match field.resource.split_once('.') {
             Some(("requests", resource)) => (resource, set.requests.get(resource)),
-            Some(("limits", resource)) if set.limits.get(resource) > 0 => (resource, set.limits.get(resource)),
-            Some(("limits", resource)) => (resource, self.allocatable.get(resource)),
+            Some(("limits", resource)) => {
+                let of_pod = Requirements::deserialize(&self.pod.spec.resources).unwrap_or_default();
+                let limits = [&set.limits, &of_pod.limits, self.allocatable].map(|limits| limits.get(resource));
+                (resource, limits.into_iter().find(|limit| *limit > 0).unwrap_or(0))
+            }
             _ => return Err(format!("unsupported container resource: {}", field.resource)),
         };
         let milli_divisor = field.divisor.map(|divisor| divisor.milli_value()).filter(|milli| *milli > 0);

@@ -1,5 +1,6 @@
 //! A pod, as the node reads it.
 
+pub mod allocation;
 pub mod downward;
 pub mod spec;
 pub mod status;
@@ -9,15 +10,19 @@ pub mod volume;
 use std::time::Duration;
 
 use keelson_client::Resource;
-use keelson_primitives::Labels;
+use keelson_primitives::{JsonExt, Labels};
 use keelson_reconcile::{Meta, ObjectRef, View};
 use keelson_rules::PodNeeds;
 use serde::Deserialize;
 use serde_json::Value;
 
 use self::spec::{Container, RestartPolicy, Spec};
-use self::status::PodStatus;
+use self::status::{PodStatus, Waiting};
 
+/// On a mirror pod, the uid of the static pod that it shows.
+pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+/// Outside the manager, a pod's resources are those that it has been allocated, whatever the API asks for.
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Pod {
@@ -29,6 +34,12 @@ pub struct Pod {
     pub status: PodStatus,
     /// The fields that keep the whole pod from starting. An ephemeral container's own keep back only itself.
     pub unsupported: Vec<String>,
+    /// The object as written, without its status and managed fields.
+    pub json: Box<str>,
+    /// It comes from a file on this machine, which no annotation can claim.
+    pub from_file: bool,
+    /// Why the resources that the API asks for have not been allocated.
+    pub resize_pending: Option<Waiting>,
 }
 
 /// The part that a container plays in its pod's life.
@@ -59,6 +70,10 @@ impl Pod {
     /// The container at an index that came from this pod, or from an earlier version of it.
     pub fn container(&self, index: usize) -> &Container {
         self.containers().nth(index).expect("a pod never loses a container").1
+    }
+
+    pub fn is_static(&self) -> bool {
+        self.from_file
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -104,6 +119,8 @@ impl TryFrom<Value> for Pod {
 
     fn try_from(mut pod: Value) -> Result<Self, Self::Error> {
         drop_nulls(&mut pod);
+        let status = pod.remove_at("status").unwrap_or_default();
+        pod.remove_at("metadata.managedFields");
         let (metadata, written) = (&pod["metadata"], &pod["spec"]);
         let mut refused = unsupported::in_pod(written);
         // A pod that the cache could not decode would be invisible, so it is refused where its owner can see why.
@@ -125,8 +142,11 @@ impl TryFrom<Value> for Pod {
             deletion_grace_seconds: metadata["deletionGracePeriodSeconds"].as_u64(),
             spec,
             needs: PodNeeds::deserialize(written)?,
-            status: PodStatus::deserialize(&pod["status"]).unwrap_or_default(),
+            status: PodStatus::deserialize(status).unwrap_or_default(),
             unsupported: refused,
+            json: pod.to_string().into(),
+            from_file: false,
+            resize_pending: None,
         })
     }
 }

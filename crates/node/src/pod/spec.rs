@@ -38,6 +38,12 @@ pub struct Spec {
     pub dns_policy: String,
     pub dns_config: DnsConfig,
     pub os: Option<Reference>,
+    pub host_users: Option<bool>,
+    pub share_process_namespace: bool,
+    pub runtime_class_name: String,
+    /// The pod-level resources, kept as written.
+    pub resources: Value,
+    pub overhead: Value,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -99,6 +105,7 @@ pub struct Container {
     pub env: Vec<EnvVar>,
     /// Kept as written, since the status repeats it.
     pub resources: Value,
+    pub resize_policy: Vec<ResizePolicy>,
     pub restart_policy: Option<RestartPolicy>,
     pub restart_policy_rules: Vec<RestartRule>,
     pub volume_mounts: Vec<VolumeMount>,
@@ -110,7 +117,10 @@ pub struct Container {
     pub termination_message_policy: String,
     pub security_context: ContainerSecurity,
     pub stdin: bool,
+    pub stdin_once: bool,
     pub tty: bool,
+    /// The container whose processes an ephemeral container sees.
+    pub target_container_name: String,
     /// What this container asks for and the node cannot do.
     #[serde(skip)]
     pub unsupported: Vec<String>,
@@ -131,11 +141,25 @@ pub struct Port {
     pub container_port: u16,
 }
 
-/// Restarts a container that exits with certain codes, whatever its policy.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ResizePolicy {
+    pub resource_name: String,
+    pub restart_policy: String,
+}
+
+/// Restarts a container, or all of its pod's, when it exits with certain codes, whatever its policy.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RestartRule {
+    pub action: String,
     pub exit_codes: ExitCodes,
+}
+
+impl RestartRule {
+    pub fn restarts_all(&self) -> bool {
+        self.action == "RestartAllContainers"
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -168,6 +192,17 @@ pub struct EnvSource {
     pub resource_field_ref: Option<ResourceFieldRef>,
     pub config_map_key_ref: Option<Reference>,
     pub secret_key_ref: Option<Reference>,
+    pub file_key_ref: Option<FileKeyRef>,
+}
+
+/// Names a variable in a file that an earlier container wrote to an `emptyDir`.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FileKeyRef {
+    pub volume_name: String,
+    pub path: String,
+    pub key: String,
+    pub optional: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -193,6 +228,7 @@ pub struct VolumeMount {
     pub sub_path: String,
     pub sub_path_expr: String,
     pub mount_propagation: String,
+    pub recursive_read_only: String,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -265,6 +301,9 @@ pub struct PodSecurity {
     pub fs_group: Option<u32>,
     pub fs_group_change_policy: String,
     pub sysctls: Vec<NameValue>,
+    pub seccomp_profile: Option<Profile>,
+    pub app_armor_profile: Option<Profile>,
+    pub se_linux_options: Option<SeLinuxOptions>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -279,4 +318,27 @@ pub struct ContainerSecurity {
     pub read_only_root_filesystem: bool,
     pub allow_privilege_escalation: Option<bool>,
     pub proc_mount: String,
+    pub seccomp_profile: Option<Profile>,
+    pub app_armor_profile: Option<Profile>,
+    pub se_linux_options: Option<SeLinuxOptions>,
+}
+
+/// A seccomp or AppArmor profile.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Profile {
+    /// `Unconfined`, `RuntimeDefault` or `Localhost`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub localhost_profile: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct SeLinuxOptions {
+    pub user: String,
+    pub role: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub level: String,
 }

@@ -24,6 +24,10 @@ pub struct PodStatus {
     pub pod_ips: Vec<Address>,
     pub start_time: Option<Timestamp>,
     pub qos_class: Option<String>,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub resources: Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub allocated_resources: Value,
     pub init_container_statuses: Vec<ContainerStatus>,
     pub container_statuses: Vec<ContainerStatus>,
     pub ephemeral_container_statuses: Vec<ContainerStatus>,
@@ -100,6 +104,8 @@ pub struct ContainerStatus {
     pub volume_mounts: Value,
     #[serde(skip_serializing_if = "Value::is_null")]
     pub user: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<String>,
 }
 
 impl ContainerStatus {

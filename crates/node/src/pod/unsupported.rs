@@ -6,49 +6,42 @@ use serde_json::Value;
 
 /// The node acts on these.
 const POD: &str = "activeDeadlineSeconds affinity containers dnsConfig dnsPolicy enableServiceLinks \
-    ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostname hostnameOverride imagePullSecrets \
-    initContainers nodeName nodeSelector os overhead readinessGates restartPolicy securityContext serviceAccountName \
-    setHostnameAsFQDN subdomain terminationGracePeriodSeconds tolerations volumes";
+    ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers hostname hostnameOverride imagePullSecrets \
+    initContainers nodeName nodeSelector os overhead readinessGates resources restartPolicy runtimeClassName securityContext \
+    serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain terminationGracePeriodSeconds tolerations volumes";
 /// These are for the scheduler or for admission, and ask nothing of a node.
 const POD_FOR_OTHERS: &str = "automountServiceAccountToken preemptionPolicy priority priorityClassName schedulerName \
     schedulingGates schedulingGroup serviceAccount topologySpreadConstraints workloadRef";
-/// The SELinux change policy has no label to apply, and Windows options never apply to Linux.
-const POD_SECURITY: &str = "fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy \
-    supplementalGroups supplementalGroupsPolicy sysctls windowsOptions";
+/// Windows options never apply to Linux.
+const POD_SECURITY: &str = "appArmorProfile fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser \
+    seLinuxChangePolicy seLinuxOptions seccompProfile supplementalGroups supplementalGroupsPolicy sysctls \
+    windowsOptions";
 const CONTAINER: &str = "args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports \
-    readinessProbe resizePolicy resources restartPolicy restartPolicyRules securityContext startupProbe stdin \
-    terminationMessagePath terminationMessagePolicy tty volumeMounts workingDir";
-const CONTAINER_SECURITY: &str = "allowPrivilegeEscalation capabilities privileged procMount readOnlyRootFilesystem \
-    runAsGroup runAsNonRoot runAsUser windowsOptions";
-const VOLUME: &str = "configMap downwardAPI emptyDir ephemeral hostPath name persistentVolumeClaim projected secret";
+    readinessProbe resizePolicy resources restartPolicy restartPolicyRules securityContext startupProbe stdin stdinOnce \
+    targetContainerName terminationMessagePath terminationMessagePolicy tty volumeMounts workingDir";
+const CONTAINER_SECURITY: &str = "allowPrivilegeEscalation appArmorProfile capabilities privileged procMount \
+    readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser seLinuxOptions seccompProfile windowsOptions";
+const RESOURCES: &str = "limits requests";
+const VOLUME: &str =
+    "configMap downwardAPI emptyDir ephemeral hostPath image name persistentVolumeClaim projected secret";
 const PROJECTION: &str = "configMap downwardAPI secret serviceAccountToken";
-const MOUNT: &str = "mountPath mountPropagation name readOnly subPath subPathExpr";
-const ENV_SOURCE: &str = "configMapKeyRef fieldRef resourceFieldRef secretKeyRef";
-/// Those that upstream allows by default, since they cannot affect another pod.
-const SAFE_SYSCTLS: &str = "kernel.shm_rmid_forced net.ipv4.ip_local_port_range net.ipv4.ip_local_reserved_ports \
-    net.ipv4.ip_unprivileged_port_start net.ipv4.ping_group_range net.ipv4.tcp_fin_timeout \
-    net.ipv4.tcp_keepalive_intvl net.ipv4.tcp_keepalive_probes net.ipv4.tcp_keepalive_time net.ipv4.tcp_rmem \
-    net.ipv4.tcp_syncookies net.ipv4.tcp_wmem";
+const MOUNT: &str = "mountPath mountPropagation name readOnly recursiveReadOnly subPath subPathExpr";
+const ENV_SOURCE: &str = "configMapKeyRef fieldRef fileKeyRef resourceFieldRef secretKeyRef";
 
 /// The fields of `spec`, outside its containers, that cannot be honoured.
 pub fn in_pod(spec: &Value) -> Vec<String> {
     let mut found = Findings::default();
     found.unknown(spec, "spec", &[POD, POD_FOR_OTHERS]);
     found.unknown(&spec["securityContext"], "spec.securityContext", &[POD_SECURITY]);
-    for (path, sysctl) in items(&spec["securityContext"], "spec.securityContext", "sysctls") {
-        let name = sysctl["name"].as_str().unwrap_or_default().replace('/', ".");
-        found.add_if(!lists(SAFE_SYSCTLS, &name), || format!("{path} ({name} is not a safe sysctl)"));
-    }
+    found.unknown(&spec["resources"], "spec.resources", &[RESOURCES]);
     for (path, volume) in items(spec, "spec", "volumes") {
-        found.unknown(volume, &path, &[VOLUME]);
+        found.unknown(volume, &path, &[VOLUME, "gitRepo"]);
+        found.add_if(!volume["gitRepo"].is_null(), || {
+            format!("{path}.gitRepo (clone the repository in an init container instead)")
+        });
         for (path, source) in items(&volume["projected"], &format!("{path}.projected"), "sources") {
             found.unknown(source, &path, &[PROJECTION]);
         }
-        let (medium, limit) = (&volume["emptyDir"]["medium"], &volume["emptyDir"]["sizeLimit"]);
-        found.add_if(!medium.is_null() && medium != "Memory", || format!("{path}.emptyDir.medium"));
-        found.add_if(medium.is_null() && !limit.is_null() && limit != "0", || {
-            format!("{path}.emptyDir.sizeLimit (except in memory)")
-        });
     }
     found.0
 }
@@ -58,12 +51,7 @@ pub fn in_container(container: &Value, path: &str) -> Vec<String> {
     let mut found = Findings::default();
     found.unknown(container, path, &[CONTAINER]);
     found.unknown(&container["securityContext"], &format!("{path}.securityContext"), &[CONTAINER_SECURITY]);
-    let resources = &container["resources"];
-    found.unknown(resources, &format!("{path}.resources"), &["limits requests"]);
-    // A name with a slash is an extended resource, which is only counted.
-    for name in resources["limits"].as_object().into_iter().flat_map(|limits| limits.keys()) {
-        found.add_if(!lists("cpu memory", name) && !name.contains('/'), || format!("{path}.resources.limits.{name}"));
-    }
+    found.unknown(&container["resources"], &format!("{path}.resources"), &[RESOURCES]);
     for (path, mount) in items(container, path, "volumeMounts") {
         found.unknown(mount, &path, &[MOUNT]);
     }
@@ -71,7 +59,9 @@ pub fn in_container(container: &Value, path: &str) -> Vec<String> {
         found.unknown(&variable["valueFrom"], &format!("{path}.valueFrom"), &[ENV_SOURCE]);
     }
     for (path, rule) in items(container, path, "restartPolicyRules") {
-        found.add_if(rule["action"] != "Restart", || format!("{path}.action"));
+        found.add_if(rule["action"] != "Restart" && rule["action"] != "RestartAllContainers", || {
+            format!("{path}.action")
+        });
     }
     found.0
 }
@@ -86,26 +76,13 @@ struct Findings(Vec<String>);
 
 impl Findings {
     fn unknown(&mut self, object: &Value, path: &str, known: &[&str]) {
-        for (field, value) in object.as_object().into_iter().flatten() {
-            let understood = known.iter().any(|names| lists(names, field)) || asks_nothing(field, value);
-            self.add_if(!understood, || format!("{path}.{field}"));
+        for field in object.as_object().into_iter().flat_map(|fields| fields.keys()) {
+            self.add_if(!known.iter().any(|names| lists(names, field)), || format!("{path}.{field}"));
         }
     }
 
     fn add_if(&mut self, unsupported: bool, describe: impl FnOnce() -> String) {
         self.0.extend(unsupported.then(describe));
-    }
-}
-
-/// Whether a field that we do not act on is set to what happens anyway.
-fn asks_nothing(field: &str, value: &Value) -> bool {
-    match field {
-        "hostUsers" => value == true,
-        "shareProcessNamespace" => value == false,
-        "appArmorProfile" | "seccompProfile" => value["type"] == "Unconfined",
-        "recursiveReadOnly" => value == "Disabled" || value == "IfPossible",
-        "resources" | "seLinuxOptions" => value.as_object().is_some_and(|fields| fields.is_empty()),
-        _ => false,
     }
 }
 
@@ -130,12 +107,9 @@ mod tests {
         #[rustfmt::skip]
         let cases = [
             (json!({"hostUsers": true, "shareProcessNamespace": false, "priority": 1, "resources": {}}), vec![]),
-            (json!({"hostUsers": false, "runtimeClassName": "kata"}), vec!["spec.hostUsers", "spec.runtimeClassName"]),
+            (json!({"resourceClaims": [{"name": "gpu"}], "runtimeClassName": "kata"}), vec!["spec.resourceClaims"]),
             (json!({"addedNextYear": 1}), vec!["spec.addedNextYear"]),
-            (json!({"securityContext": {"seLinuxOptions": {"level": "s0"}}}), vec!["spec.securityContext.seLinuxOptions"]),
-            (json!({"volumes": [{"emptyDir": {}}, {"gitRepo": {}}]}), vec!["spec.volumes[1].gitRepo"]),
-            (json!({"volumes": [{"emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}}]}), vec![]),
-            (json!({"volumes": [{"emptyDir": {"sizeLimit": "1Mi"}}]}), vec!["spec.volumes[0].emptyDir.sizeLimit (except in memory)"]),
+            (json!({"volumes": [{"emptyDir": {}}, {"gitRepo": {}}]}), vec!["spec.volumes[1].gitRepo (clone the repository in an init container instead)"]),
             (json!({"volumes": [{"projected": {"sources": [{"podCertificate": {}}]}}]}), vec!["spec.volumes[0].projected.sources[0].podCertificate"]),
         ];
         for (spec, expected) in cases {
@@ -147,10 +121,9 @@ mod tests {
     fn container_fields_are_refused_by_path() {
         #[rustfmt::skip]
         let cases = [
-            (json!({"stdin": true, "stdinOnce": true}), vec!["c.stdinOnce"]),
-            (json!({"resources": {"limits": {"cpu": "1", "a.io/b": "1", "hugepages-2Mi": "2Mi"}}}), vec!["c.resources.limits.hugepages-2Mi"]),
-            (json!({"env": [{"valueFrom": {"fileKeyRef": {}}}]}), vec!["c.env[0].valueFrom.fileKeyRef"]),
-            (json!({"volumeMounts": [{"recursiveReadOnly": "Enabled"}]}), vec!["c.volumeMounts[0].recursiveReadOnly"]),
+            (json!({"stdinOnce": true, "volumeDevices": [{}]}), vec!["c.volumeDevices"]),
+            (json!({"resources": {"limits": {}, "claims": [{}]}}), vec!["c.resources.claims"]),
+            (json!({"env": [{"valueFrom": {"laterRef": {}}}]}), vec!["c.env[0].valueFrom.laterRef"]),
         ];
         for (container, expected) in cases {
             assert_eq!(in_container(&container, "c"), expected, "{container}");

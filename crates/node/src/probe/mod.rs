@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keelson_primitives::IntOrString;
+use keelson_runtime::Error;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -20,6 +21,9 @@ use crate::pod::spec::{Container, Handler, Probe};
 
 /// How much of a command's output goes into an event.
 const MAX_OUTPUT_BYTES: usize = 1024;
+
+/// Whether a handler passed, or else why it could not be run at all.
+type Outcome = Result<Result<(), String>, String>;
 
 /// A running container.
 pub struct Target {
@@ -77,8 +81,19 @@ impl Target {
         loop {
             clock.reach(schedule.next()).await;
             let limit = Duration::from_secs(probe.timeout_seconds.max(1).into());
-            let result = timeout(limit, self.perform(&probe.handler)).await;
-            let result = result.unwrap_or_else(|_| Err(format!("timed out after {limit:?}")));
+            let result = match self.probe(&probe.handler, limit).await {
+                Ok(result) => result,
+                // As upstream, a probe that could not be run says nothing about the container.
+                Err(cause) => {
+                    if schedule.skip(clock.age()) {
+                        self.warn(
+                            "Unhealthy",
+                            format!("{purpose:?} probe errored and resulted in unknown state: {cause}"),
+                        );
+                    }
+                    continue;
+                }
+            };
             let finding = schedule.record(result.is_ok(), clock.age());
             if let (Err(cause), true) = (result, finding.counted) {
                 self.warn("Unhealthy", format!("{purpose:?} probe failed: {cause}"));
@@ -92,16 +107,30 @@ impl Target {
     /// Runs a lifecycle hook, if there is one, and says whether all went well.
     pub async fn hook(&self, handler: &Option<Handler>, name: &str) -> bool {
         let Some(handler) = handler else { return true };
-        let failure = self.perform(handler).await.err();
+        let outcome = match handler {
+            Handler::TcpSocket { .. } => Err("a hook cannot be a tcpSocket".to_owned()),
+            _ => self.perform(handler).await,
+        };
+        let failure = outcome.and_then(|result| result).err();
         // As upstream, a hook over HTTP needs an answer, but not a good one.
         let Some(cause) = failure.filter(|cause| !cause.starts_with(http::BAD_STATUS)) else { return true };
         self.warn(&format!("Failed{name}Hook"), format!("{name}Hook failed: {cause}"));
         false
     }
 
-    async fn perform(&self, handler: &Handler) -> Result<(), String> {
-        match handler {
-            Handler::Exec { command } => self.exec(command).await,
+    async fn probe(&self, handler: &Handler, limit: Duration) -> Outcome {
+        let Handler::Exec { command } = handler else {
+            let late = |_| Ok(Err(format!("context deadline exceeded (timed out after {limit:?})")));
+            return timeout(limit, self.perform(handler)).await.unwrap_or_else(late);
+        };
+        // As upstream, only variables with a literal value are expanded here.
+        let literals = self.spec().env.iter().map(|variable| (variable.name.clone(), variable.value.clone())).collect();
+        self.exec(command.iter().map(|word| crate::launch::expand(word, &literals)).collect(), Some(limit)).await
+    }
+
+    async fn perform(&self, handler: &Handler) -> Outcome {
+        Ok(match handler {
+            Handler::Exec { command } => self.exec(command.clone(), None).await?,
             Handler::HttpGet(get) => http::get(get, &self.authority(&get.host, &get.port)?).await,
             Handler::Grpc { port, service } => {
                 http::check_grpc(&self.authority("", &i32::from(*port).into())?, service).await
@@ -114,18 +143,22 @@ impl Target {
                 sleep(Duration::from_secs(*seconds)).await;
                 Ok(())
             }
-        }
+        })
     }
 
-    async fn exec(&self, command: &[String]) -> Result<(), String> {
-        // As upstream, only variables with a literal value are expanded here.
-        let literals = self.spec().env.iter().map(|variable| (variable.name.clone(), variable.value.clone())).collect();
-        let command = command.iter().map(|word| crate::launch::expand(word, &literals)).collect();
-        let output =
-            self.context.runtime.exec_sync(&self.id, command, None).await.map_err(|error| error.to_string())?;
+    /// The runtime keeps the time, since only it can kill the command.
+    async fn exec(&self, command: Vec<String>, limit: Option<Duration>) -> Outcome {
+        let line = command.join(" ");
+        let output = match self.context.runtime.exec_sync(&self.id, command, limit).await {
+            Ok(output) => output,
+            Err(Error::TimedOut(limit)) => {
+                return Ok(Err(format!("command timed out: {line:?} timed out after {limit:?}")));
+            }
+            Err(error) => return Err(error.to_string()),
+        };
         let mut printed = [output.stdout, output.stderr].concat();
         printed.truncate(MAX_OUTPUT_BYTES);
-        if output.exit_code == 0 { Ok(()) } else { Err(String::from_utf8_lossy(&printed).into_owned()) }
+        Ok(if output.exit_code == 0 { Ok(()) } else { Err(String::from_utf8_lossy(&printed).into_owned()) })
     }
 
     /// `HOST:PORT`, where the host defaults to the pod and the port may be one that the container names.

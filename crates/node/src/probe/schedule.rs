@@ -73,6 +73,14 @@ impl<'a> Schedule<'a> {
         Finding { verdict, counted }
     }
 
+    /// Passes over a probe that gave no result, and says whether that was a periodic one.
+    pub fn skip(&mut self, age: Duration) -> bool {
+        let run = (self.last_passed, self.run_length);
+        let counted = self.record(false, age).counted;
+        (self.last_passed, self.run_length) = run;
+        counted
+    }
+
     fn period(&self) -> Duration {
         Duration::from_secs(self.probe.period_seconds.max(1).into())
     }

@@ -7,24 +7,28 @@ use jiff::Timestamp;
 use keelson_reconcile::Backoff;
 use keelson_runtime::{ContainerStatus, Error};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::publisher::Written;
-use super::{Message, SHORTEST_GRACE, Worker};
+use super::resize::Resized;
+use super::{Message, SHORTEST_GRACE, Supervisor, Worker};
 use crate::launch::{Launch, sandbox};
-use crate::lifecycle::plan::{Action, after};
-use crate::lifecycle::state::{Memo, Operation, Sandbox, Setback, back_off, runtime_id};
+use crate::lifecycle::plan::{self, Action, after};
+use crate::lifecycle::state::{BackOff, Memo, Operation, Resize, Sandbox, Setback, runtime_id};
 use crate::pod::status::{Terminated, Waiting};
 use crate::probe::Target;
 
 /// For failures that cost nobody else anything to try again, unlike a pull.
-const RETRY: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(15) };
+pub const RETRY: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(15) };
 
 /// How an operation ended.
 pub enum Done {
     Sandbox(Result<(String, Vec<IpAddr>), String>),
     Started { index: usize, image: String, result: Result<Option<ContainerStatus>, Waiting> },
-    Stopped { index: usize, result: Result<ContainerStatus, Error> },
+    Resized(Resized),
+    Warned { index: usize, kill_at: Timestamp },
+    Stopped { index: usize, id: String, result: Result<ContainerStatus, Error> },
     Pruned,
     Released,
     Published(Written),
@@ -35,11 +39,22 @@ impl Worker {
         match action {
             Action::CreateSandbox => {
                 self.state.sandbox = Sandbox::Creating;
+                self.state.resize = Resize::default();
+                (self.sized_for, self.state.pod_resources) = (self.pod.clone(), self.pod.spec.resources.clone());
                 let (context, pod, old) = (self.context.clone(), self.pod.clone(), self.sandboxes.clone());
                 self.operations.spawn(async move { Done::Sandbox(sandbox::create(&context, &pod, &old).await) });
             }
             Action::Start { index, crashes } => self.start(index, crashes),
             Action::Stop { index, kill_at, why } => self.stop(index, kill_at, why),
+            Action::Warn { index, kill_at } => {
+                self.state.slots[index].operation = Some(Operation::Stopping { kill_at });
+                let hook = self.pre_stop(index, kill_at);
+                self.operations.spawn(async move {
+                    hook.await;
+                    Done::Warned { index, kill_at }
+                });
+            }
+            Action::Resize => self.resize(),
             Action::End { kill_at, failure } => {
                 self.state.kill_at = Some(kill_at);
                 self.ending.cancel();
@@ -54,10 +69,11 @@ impl Worker {
 
     fn start(&mut self, index: usize, crashes: u32) {
         let Sandbox::Ready(sandbox) = &self.state.sandbox else { return };
-        let (spec, slot) = (self.pod.container(index), &mut self.state.slots[index]);
+        let (spec, round) = (self.pod.container(index), plan::round(&self.pod, &self.state));
+        let target = self.pod.find(&spec.target_container_name).and_then(|(at, _)| self.state.slots[at].running());
+        let pid_target = target.map(|run| run.runtime_id().to_owned());
+        let slot = &mut self.state.slots[index];
         slot.operation = Some(Operation::Starting);
-        // A resize is not applied, so a container keeps the resources that the pod was admitted with.
-        let earlier = slot.current.as_ref().map(|instance| &instance.memo.resources).filter(|it| !it.is_null());
         let launch = Launch {
             context: self.context.clone(),
             pod: self.pod.clone(),
@@ -65,7 +81,14 @@ impl Worker {
             sandbox: sandbox.clone(),
             addresses: self.state.addresses.clone(),
             attempt: slot.current.as_ref().map_or(0, |instance| instance.attempt + 1),
-            memo: Memo { image: spec.image.clone(), resources: earlier.unwrap_or(&spec.resources).clone(), crashes },
+            memo: Memo {
+                image: spec.image.clone(),
+                resources: spec.resources.clone(),
+                crashes,
+                round,
+                ..Memo::default()
+            },
+            pid_target,
         };
         let (image, ending) = (spec.image.clone(), self.ending.clone());
         self.operations.spawn(async move { Done::Started { index, image, result: launch.run(ending).await } });
@@ -73,21 +96,18 @@ impl Worker {
 
     fn stop(&mut self, index: usize, kill_at: Timestamp, why: String) {
         let Some(target) = self.target(index) else { return };
-        let first = self.state.slots[index].operation.replace(Operation::Stopping { kill_at }).is_none();
-        if let Some(instance) = &mut self.state.slots[index].current {
-            instance.superseded = instance.memo.image != self.pod.container(index).image;
-        }
-        if first {
+        let outdated = plan::members(&self.pod, &self.state).nth(index).and_then(|member| member.outdated());
+        if self.state.slots[index].operation.replace(Operation::Stopping { kill_at }).is_none() {
             self.context.recorder.normal(self.pod.container_reference(index), "Killing", why);
         }
+        if let Some(instance) = &mut self.state.slots[index].current {
+            instance.superseded = outdated.is_some();
+        }
+        let hook = self.pre_stop(index, kill_at);
         self.operations.spawn(async move {
-            let left = || Duration::try_from(Timestamp::now().duration_until(kill_at)).unwrap_or_default();
-            if first && !left().is_zero() {
-                // The container is stopped whatever becomes of its hook.
-                let _ = timeout(left(), target.hook(&target.pod.container(index).lifecycle.pre_stop, "PreStop")).await;
-            }
+            hook.await;
             let runtime = &target.context.runtime;
-            if let Err(error) = runtime.stop_container(&target.id, left().max(SHORTEST_GRACE)).await {
+            if let Err(error) = runtime.stop_container(&target.id, time_until(kill_at).max(SHORTEST_GRACE)).await {
                 target.context.recorder.warning(
                     target.pod.reference(),
                     "FailedKillPod",
@@ -95,8 +115,23 @@ impl Worker {
                 );
                 sleep(SHORTEST_GRACE).await;
             }
-            Done::Stopped { index, result: runtime.container(&target.id).await }
+            let result = runtime.container(&target.id).await;
+            Done::Stopped { index, id: target.id, result }
         });
+    }
+
+    /// Runs a container's pre-stop hook if that has not had its turn, until `kill_at` or the container's exit.
+    fn pre_stop(&mut self, index: usize, kill_at: Timestamp) -> impl Future<Output = ()> + use<> {
+        let run = self.state.slots[index].current.as_mut();
+        let first = run.is_some_and(|run| !std::mem::replace(&mut run.warned, true));
+        let exited = self.supervisors.get(&index).map(|supervisor| supervisor.exited.token().clone());
+        let due = self.target(index).zip(exited).filter(|_| first);
+        async move {
+            let Some((target, exited)) = due.filter(|_| !time_until(kill_at).is_zero()) else { return };
+            let hook = target.hook(&target.pod.container(index).lifecycle.pre_stop, "PreStop");
+            // The container is stopped whatever becomes of its hook.
+            exited.run_until_cancelled(timeout(time_until(kill_at), hook)).await;
+        }
     }
 
     fn release(&mut self) {
@@ -143,7 +178,10 @@ impl Worker {
         let report = move |health| drop(inbox.send(Message::Health { index, id: id.clone(), health }));
         let supervision =
             target.supervise(instance.health.clone(), instance.started_at.unwrap_or_else(Timestamp::now), report);
-        self.supervisors.entry(index).or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(supervision)));
+        self.supervisors.entry(index).or_insert_with(|| Supervisor {
+            _probes: AbortOnDropHandle::new(tokio::spawn(supervision)),
+            exited: CancellationToken::new().drop_guard(),
+        });
     }
 
     fn target(&self, index: usize) -> Option<Target> {
@@ -173,7 +211,13 @@ impl Worker {
                     Err(waiting) => self.set_back(index, image, waiting, now),
                 }
             }
-            Done::Stopped { index, result } => {
+            Done::Resized(resized) => self.finish_resize(resized, now),
+            Done::Warned { index, kill_at } => {
+                self.state.slots[index].operation.take_if(|operation| *operation == Operation::Stopping { kill_at });
+            }
+            // Two stops can overlap, and the second must not touch a run that began after the first.
+            Done::Stopped { index, id, .. } if !self.state.slots[index].is_stopping(&id) => {}
+            Done::Stopped { index, result, .. } => {
                 self.state.slots[index].operation = None;
                 match result {
                     Ok(status) => self.observe(status),
@@ -201,7 +245,11 @@ impl Worker {
         let slot = &mut self.state.slots[index];
         let repeated = slot.setback.as_ref().filter(|last| last.image == image && last.waiting.reason == *reason);
         let count = repeated.map_or(0, |last| last.count) + 1;
-        let wait = if reason == "ErrImagePull" { back_off(count) } else { RETRY.delay(count) };
+        let wait = if reason == "ErrImagePull" { BackOff::default().after(count) } else { RETRY.delay(count) };
         slot.setback = Some(Setback { waiting, image, count, at: now, retry_at: after(now, wait) });
     }
+}
+
+fn time_until(time: Timestamp) -> Duration {
+    Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default()
 }

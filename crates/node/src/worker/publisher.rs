@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use keelson_client::{DeleteOptions, Patch, Resource};
-use keelson_reconcile::{Backoff, MetadataOnly};
+use keelson_reconcile::{Backoff, Meta, MetadataOnly};
 use serde_json::json;
 
 use super::operations::Done;
@@ -28,12 +28,14 @@ const LASTING_FAILURE: u32 = 7;
 
 /// How a write ended.
 pub enum Written {
-    Status(Box<PodStatus>, u64),
+    Status(Box<PodStatus>, Box<Meta>),
     Deleted,
     Failed(keelson_client::Error),
 }
 
 pub struct Publisher {
+    /// The uid of the object to write to: the pod, or a static pod's mirror while it has one.
+    uid: Option<String>,
     /// The status in the API, as of `revision`.
     known: PodStatus,
     revision: u64,
@@ -48,11 +50,28 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(pod: &Pod) -> Self {
         let (known, revision) = (pod.status.clone(), pod.metadata.resource_version);
-        Self { known, revision, held: None, writing: false, deleted: false, failures: 0, retry_at: Timestamp::MIN }
+        let uid = (!pod.is_static()).then(|| pod.metadata.uid.to_string());
+        Self { uid, known, revision, held: None, writing: false, deleted: false, failures: 0, retry_at: Timestamp::MIN }
     }
 
     pub fn known(&self) -> &PodStatus {
         &self.known
+    }
+
+    /// Whether a write is under way that is likely to succeed.
+    pub fn is_busy(&self) -> bool {
+        self.writing && self.failures == 0
+    }
+
+    /// Follows a static pod's mirror, which can go and come back as another object.
+    pub fn mirror(&mut self, mirror: Option<&Pod>) {
+        let uid = mirror.map(|mirror| mirror.metadata.uid.to_string());
+        if uid != self.uid {
+            (self.uid, self.revision, self.failures, self.retry_at) = (uid, 0, 0, Timestamp::MIN);
+        }
+        if let Some(mirror) = mirror {
+            self.saw(mirror);
+        }
     }
 
     /// Notes a version of the pod, which may show that someone else wrote its status.
@@ -74,6 +93,10 @@ impl Publisher {
         status: Arc<PodStatus>,
         now: Timestamp,
     ) -> (Option<BoxFuture<'static, Done>>, Option<Timestamp>) {
+        let Some(uid) = self.uid.clone() else {
+            self.known = PodStatus::clone(&status);
+            return (None, None);
+        };
         if self.writing || self.deleted {
             return (None, None);
         }
@@ -83,11 +106,13 @@ impl Publisher {
         let (meta, pods) = (&pod.metadata, || context.client.api(&Resource::PODS, &pod.metadata.namespace));
         // A terminal phase is final, whoever wrote it. What follows one written by others is how the containers ended.
         let mut wanted = PodStatus::clone(&status);
-        if self.known.phase.is_terminal() {
+        // A mirror is the exception: its pod runs again after a shutdown.
+        let is_final = self.known.phase.is_terminal() && !pod.is_static();
+        if is_final {
             (wanted.phase, wanted.reason, wanted.message) =
                 (self.known.phase, self.known.reason.clone(), self.known.message.clone());
         }
-        let settled = self.known.phase.is_terminal() && !self.known.holds("PodReadyToStartContainers");
+        let settled = is_final && !self.known.holds("PodReadyToStartContainers");
         let changes = if settled { Default::default() } else { report::changes(&self.known, &wanted) };
         if changes.is_empty() {
             self.held = None;
@@ -109,12 +134,12 @@ impl Publisher {
         if due > now {
             return (None, Some(due));
         }
-        let patch = json!({"metadata": {"uid": meta.uid}, "status": changes});
+        let patch = json!({"metadata": {"uid": uid}, "status": changes});
         let request = pods().subresource("status").patch(&meta.name, Patch::Strategic, &patch);
         (self.writing, self.held) = (true, None);
         let write = async {
             Done::Published(match request.await.and_then(|reply| reply.json::<MetadataOnly>()) {
-                Ok(stored) => Written::Status(Box::new(wanted), stored.meta.resource_version),
+                Ok(stored) => Written::Status(Box::new(wanted), Box::new(stored.meta)),
                 Err(error) => Written::Failed(error),
             })
         };
@@ -132,7 +157,8 @@ impl Publisher {
             None => (now, now),
         };
         self.held = Some((status, since, changed));
-        let busy = matches!(state.sandbox, Sandbox::Creating | Sandbox::Releasing)
+        let busy = state.resize.under_way
+            || matches!(state.sandbox, Sandbox::Creating | Sandbox::Releasing)
             || state.slots.iter().any(|slot| slot.operation.is_some());
         if busy { after(since, LONGEST_HOLD) } else { after(since, LONGEST_HOLD).min(after(changed, QUIET)) }
     }
@@ -140,9 +166,10 @@ impl Publisher {
     pub fn finish(&mut self, written: Written, pod: &Pod, now: Timestamp) {
         self.writing = false;
         match written {
-            Written::Status(status, revision) => {
+            Written::Status(status, stored) => {
                 self.failures = 0;
-                if revision >= self.revision {
+                let revision = stored.resource_version;
+                if revision >= self.revision && self.uid.as_deref() == Some(&*stored.uid) {
                     let mut status = *status;
                     report::take_foreign_conditions(&mut status, &self.known);
                     (self.known, self.revision) = (status, revision);
