@@ -2,10 +2,12 @@
 //!
 //! ```text
 //! pods/format                                the version of this layout
+//! pods/pulls.json                            which images the node pulled, and with whose credentials
 //! pods/UID/hosts, resolv.conf
 //! pods/UID/containers/NAME/RUN.log, RUN.end  the log and termination message of each run
 //! pods/UID/volumes/claims/NAME               a link to the persistent volume, made once that is ready
 //! pods/UID/volumes/empty/NAME
+//! pods/UID/volumes/images/NAME               a link whose text is the id of the volume's image
 //! pods/UID/volumes/projected/NAME            on one tmpfs, so that no Secret reaches the disk
 //! pods/UID/volumes/sub-paths/CONTAINER/N
 //! ```
@@ -21,6 +23,7 @@ use crate::volumes::remove_tree;
 const PODS: &str = "pods";
 const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "1";
+pub const PULLS_FILE: &str = "pulls.json";
 
 /// Makes or checks the directory for pods, and returns its absolute path.
 pub fn prepare(data_dir: &Path) -> Result<PathBuf, StartError> {
@@ -44,7 +47,8 @@ pub fn prepare(data_dir: &Path) -> Result<PathBuf, StartError> {
 /// The uids of the pods that have files.
 pub fn pod_uids(pods_dir: &Path) -> Vec<String> {
     let entries = fs::read_dir(pods_dir).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| name != FORMAT_FILE).collect()
+    let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    directories.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
 /// Unmounts and deletes the volumes and logs of every pod. Nothing is deleted through a mount.
@@ -91,6 +95,10 @@ impl PodDir {
 
     pub fn empty_dir(&self, volume: &str) -> PathBuf {
         self.volumes().join("empty").join(volume)
+    }
+
+    pub fn image_volumes(&self) -> PathBuf {
+        self.volumes().join("images")
     }
 
     pub fn projections(&self) -> PathBuf {

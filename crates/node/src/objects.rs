@@ -32,6 +32,9 @@ impl Kind {
 /// The content of a ConfigMap or a Secret.
 #[derive(Debug, Default, Clone)]
 pub struct Data {
+    pub uid: String,
+    /// Empty for a ConfigMap.
+    pub secret_type: String,
     pub values: BTreeMap<String, Vec<u8>>,
     /// A ConfigMap's `binaryData`, which reaches volumes but not environments.
     pub binary: BTreeMap<String, Vec<u8>>,
@@ -41,6 +44,8 @@ pub struct Data {
 #[serde(rename_all = "camelCase")]
 struct Written<const SECRET: bool> {
     metadata: Meta,
+    #[serde(default, rename = "type")]
+    secret_type: String,
     #[serde(default)]
     data: BTreeMap<String, Option<String>>,
     #[serde(default)]
@@ -61,7 +66,12 @@ impl<const SECRET: bool> Written<SECRET> {
             let bytes = |text: &str| if base64 { STANDARD.decode(text).unwrap_or_default() } else { text.into() };
             map.iter().map(|(key, text)| (key.clone(), bytes(text.as_deref().unwrap_or_default()))).collect()
         };
-        Data { values: decode(&self.data, SECRET), binary: decode(&self.binary_data, true) }
+        Data {
+            uid: self.metadata.uid.to_string(),
+            secret_type: self.secret_type.clone(),
+            values: decode(&self.data, SECRET),
+            binary: decode(&self.binary_data, true),
+        }
     }
 }
 

@@ -1,152 +1,110 @@
-//! Gets a container's image onto the node, as its pull policy and its pod's pull secrets allow.
+//! Gets the images of a container and of its volumes onto the node, as pull policies and pull secrets allow.
 
+use std::collections::HashMap;
+use std::os::unix::fs::symlink;
 use std::time::Instant;
+use std::{fs, io};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use keelson_runtime::{Error, Image, Reference, RegistryAuth};
-use serde_json::Value;
+use keelson_reconcile::ObjectRef;
+use keelson_runtime::{Error, Image, Reference};
 
-use crate::context::Context;
-use crate::objects::{Data, Kind};
+use crate::context::{Context, blocking};
+use crate::images::{keyring, repository};
 use crate::pod::Pod;
 use crate::pod::spec::PullPolicy;
 use crate::pod::status::Waiting;
+use crate::pod::volume::Source;
 
+/// The image of the container at `index`.
 pub async fn ensure(context: &Context, pod: &Pod, index: usize) -> Result<Image, Waiting> {
-    let (name, policy) = (&pod.container(index).image, pod.container(index).image_pull_policy);
-    let note = |reason, message: String| context.recorder.normal(pod.container_reference(index), reason, message);
-    let unreadable = |error: Error| match error {
-        Error::InvalidImageName { .. } => Waiting::new("InvalidImageName", error.to_string()),
-        _ => Waiting::new("ImageInspectError", format!("Failed to inspect image {name:?}: {error}")),
+    let container = pod.container(index);
+    obtain(context, pod, pod.container_reference(index), &container.image, container.image_pull_policy).await
+}
+
+/// The ids of the images of a container's image volumes, by volume name. A volume keeps its image for the pod's life.
+pub async fn ensure_volumes(context: &Context, pod: &Pod, index: usize) -> Result<HashMap<String, String>, Waiting> {
+    let mut ids = HashMap::new();
+    for volume in &pod.spec.volumes {
+        let Source::Image(source) = &volume.source else { continue };
+        if !pod.container(index).volume_mounts.iter().any(|mount| mount.name == volume.name) {
+            continue;
+        }
+        let link = context.pod_dir(&pod.metadata.uid).image_volumes().join(&volume.name);
+        let chosen = fs::read_link(&link).ok().map(|id| id.display().to_string());
+        if let Some(id) = &chosen
+            && matches!(context.runtime.image(id).await, Ok(Some(_)))
+        {
+            ids.insert(volume.name.clone(), id.clone());
+            continue;
+        }
+        let id = obtain(context, pod, pod.reference(), &source.reference, source.pull_policy).await?.id;
+        let choose = move || {
+            link.parent().map_or(Ok(()), fs::create_dir_all)?;
+            if chosen.is_some() {
+                let _ = fs::remove_file(&link);
+            }
+            match symlink(id, &link) {
+                // Another of the pod's containers was quicker, and its choice holds.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                made => made?,
+            }
+            Ok(fs::read_link(link)?.display().to_string())
+        };
+        let unrecorded =
+            |error| Waiting::new("CreateContainerConfigError", format!("volume {:?}: {error}", volume.name));
+        ids.insert(volume.name.clone(), blocking(choose).await.map_err(unrecorded)?);
+    }
+    Ok(ids)
+}
+
+/// Events are about `subject`.
+async fn obtain(
+    context: &Context,
+    pod: &Pod,
+    subject: ObjectRef,
+    name: &str,
+    policy: PullPolicy,
+) -> Result<Image, Waiting> {
+    let note = |reason, message: String| context.recorder.normal(subject.clone(), reason, message);
+    let unreadable = |error: &dyn std::error::Error| {
+        Waiting::new("ImageInspectError", format!("Failed to inspect image {name:?}: {error}"))
     };
-    match (context.runtime.image(name).await.map_err(unreadable)?, policy) {
-        (Some(image), PullPolicy::IfNotPresent | PullPolicy::Never) => {
-            note("Pulled", format!("Container image {name:?} already present on machine"));
+    Reference::parse(name).map_err(|error: Error| Waiting::new("InvalidImageName", error.to_string()))?;
+    let present = match policy {
+        PullPolicy::Always => None,
+        _ => context.runtime.image(name).await.map_err(|error| unreadable(&error))?,
+    };
+    // Secrets are read only where they matter, since most images are here and open to all.
+    let (images, mut logins) = (&context.images, None);
+    if let Some(image) = present {
+        let mut admitted = !context.config.images.verify_credentials
+            || images.admits(&image, name, &[]).await.map_err(|error| unreadable(&error))?;
+        if !admitted {
+            let logins = logins.insert(keyring::logins(context, pod, &repository(name)).await);
+            admitted = images.admits(&image, name, logins).await.map_err(|error| unreadable(&error))?;
+        }
+        if admitted {
+            images.touch(&image.id);
+            note(
+                "Pulled",
+                format!("Container image {name:?} already present on machine and can be accessed by the pod"),
+            );
             return Ok(image);
         }
-        (None, PullPolicy::Never) => {
-            let message = format!("Container image {name:?} is not present with pull policy of Never");
-            return Err(Waiting::new("ErrImageNeverPull", message));
-        }
-        _ => {}
     }
-    let mut logins = logins(context, pod, &Reference::parse(name).map_err(unreadable)?.to_string()).await.into_iter();
+    if matches!(policy, PullPolicy::Never) {
+        let message = format!("Container image {name:?} is not present with pull policy of Never");
+        return Err(Waiting::new("ErrImageNeverPull", message));
+    }
+    let logins = match logins {
+        Some(logins) => logins,
+        None => keyring::logins(context, pod, &repository(name)).await,
+    };
     note("Pulling", format!("Pulling image {name:?}"));
     let began = Instant::now();
-    loop {
-        match context.runtime.pull_image(name, logins.next()).await {
-            Ok(image) => {
-                let (took, size) = (began.elapsed(), image.size_bytes);
-                note("Pulled", format!("Successfully pulled image {name:?} in {took:.0?}. Image size: {size} bytes."));
-                context.status_due.notify_one();
-                return Ok(image);
-            }
-            Err(error) if logins.len() == 0 => return Err(Waiting::new("ErrImagePull", error.to_string())),
-            Err(_) => {}
-        }
-    }
-}
-
-/// The credentials in the pod's pull secrets that apply to `image`, a full name; the most specific first.
-async fn logins(context: &Context, pod: &Pod, image: &str) -> Vec<RegistryAuth> {
-    let mut found = Vec::new();
-    for secret in pod.spec.image_pull_secrets.iter().filter(|secret| !secret.name.is_empty()) {
-        match context.objects.get(Kind::Secret, &pod.metadata.namespace, &secret.name).await {
-            Ok(Some(data)) => found.extend(entries(&data).into_iter().filter(|(scope, _)| covers(scope, image))),
-            _ => {
-                let message = format!(
-                    "Unable to retrieve some image pull secrets ({}); attempting to pull the image may not succeed.",
-                    secret.name
-                );
-                context.recorder.warning(pod.reference(), "FailedToRetrieveImagePullSecret", message);
-            }
-        }
-    }
-    found.sort_by(|(a, _), (b, _)| b.cmp(a));
-    found.into_iter().map(|(_, login)| login).collect()
-}
-
-/// Reads a Docker configuration, in its present or its older form, as scopes and their credentials.
-fn entries(secret: &Data) -> Vec<(String, RegistryAuth)> {
-    let parsed = |key| serde_json::from_slice::<Value>(secret.values.get(key)?).ok();
-    let auths = parsed(".dockerconfigjson").map(|config| config["auths"].clone()).or_else(|| parsed(".dockercfg"));
-    let login = |entry: &Value| {
-        let text = |field| entry[field].as_str().filter(|text| !text.is_empty());
-        let joined = text("auth").and_then(|auth| String::from_utf8(STANDARD.decode(auth).ok()?).ok());
-        let pair =
-            joined.as_deref().and_then(|joined| joined.split_once(':')).or(text("username").zip(text("password")));
-        let basic = pair
-            .map(|(username, password)| RegistryAuth::Basic { username: username.into(), password: password.into() });
-        basic.or(text("registrytoken").map(|token| RegistryAuth::Token(token.to_owned())))
-    };
-    let entries = auths.iter().filter_map(Value::as_object).flatten();
-    entries.filter_map(|(key, entry)| Some((scope(key), login(entry)?))).collect()
-}
-
-/// `HOST/PATH`, from a key that may be the URL of a registry's API.
-fn scope(key: &str) -> String {
-    let key = key.split_once("://").map_or(key, |(_, rest)| rest);
-    let (host, path) = key.split_once('/').unwrap_or((key, ""));
-    let host = if matches!(host, "index.docker.io" | "registry-1.docker.io") { "docker.io" } else { host };
-    let path = match path.split_once('/').unwrap_or((path, "")) {
-        ("v1" | "v2", rest) => rest,
-        _ => path,
-    };
-    format!("{host}/{path}")
-}
-
-/// The ports must agree, `*` matches within one label of the host, and the path is a prefix.
-fn covers(scope: &str, image: &str) -> bool {
-    fn split(name: &str) -> (Vec<&str>, &str, &str) {
-        let (authority, path) = name.split_once('/').unwrap_or((name, ""));
-        let (host, port) = authority.rsplit_once(':').unwrap_or((authority, ""));
-        (host.split('.').collect(), port, path)
-    }
-    let ((patterns, scope_port, prefix), (labels, port, path)) = (split(scope), split(image));
-    let fits = |(pattern, label): (&&str, &&str)| match pattern.split_once('*') {
-        Some((start, end)) => label.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
-        None => pattern == label,
-    };
-    patterns.len() == labels.len()
-        && patterns.iter().zip(&labels).all(fits)
-        && scope_port == port
-        && path.starts_with(prefix)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn credentials_go_only_to_the_registry_that_they_name() {
-        let cases = [
-            ("https://index.docker.io/v1/", "docker.io/library/nginx:latest", true),
-            ("reg.example:5000", "reg.example:5000/app:1", true),
-            ("reg.example", "reg.example:5000/app:1", false),
-            ("reg.example", "reg.example.other/app:1", false),
-            ("*.example", "reg.example/app:1", true),
-            ("*.example", "a.reg.example/app:1", false),
-            ("reg.example/team/", "reg.example/team/app:1", true),
-            ("reg.example/team/", "reg.example/other/app:1", false),
-        ];
-        for (key, image, expected) in cases {
-            assert_eq!(covers(&scope(key), image), expected, "{key} {image}");
-        }
-    }
-
-    #[test]
-    fn both_forms_of_secret_are_read() {
-        let forms = [
-            (".dockerconfigjson", r#"{"auths": {"r": {"auth": "dTpwOnE="}}}"#),
-            (".dockercfg", r#"{"r": {"username": "u", "password": "p:q"}}"#),
-        ];
-        for (key, text) in forms {
-            let found = entries(&Data { values: [(key.into(), text.into())].into(), ..Data::default() });
-            assert!(
-                found == [("r/".into(), RegistryAuth::Basic { username: "u".into(), password: "p:q".into() })],
-                "{key}"
-            );
-        }
-    }
+    let image = images.pull(name, logins).await.map_err(|error| Waiting::new("ErrImagePull", error.to_string()))?;
+    let (took, size) = (began.elapsed(), image.size_bytes);
+    note("Pulled", format!("Successfully pulled image {name:?} in {took:.0?}. Image size: {size} bytes."));
+    context.status_due.notify_one();
+    Ok(image)
 }

@@ -4,7 +4,7 @@ use keelson_primitives::Quantity;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::spec::{FieldRef, ResourceFieldRef};
+use super::spec::{FieldRef, PullPolicy, ResourceFieldRef, VolumeMount};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "WrittenVolume")]
@@ -16,7 +16,14 @@ pub struct Volume {
 impl Volume {
     /// Whether no container may write to it, however it is mounted.
     pub fn is_read_only(&self) -> bool {
-        matches!(self.source, Source::Projected(_) | Source::Claim(Claim { read_only: true, .. }))
+        matches!(self.source, Source::Projected(_) | Source::Image(_) | Source::Claim(Claim { read_only: true, .. }))
+    }
+}
+
+impl VolumeMount {
+    /// Whether the mounts below it are to be read-only too, where the runtime can do that.
+    pub fn wants_recursion(&self) -> bool {
+        self.read_only && matches!(&*self.recursive_read_only, "Enabled" | "IfPossible")
     }
 }
 
@@ -28,6 +35,8 @@ pub enum Source {
     Claim(Claim),
     /// Files made from API objects. A ConfigMap, Secret or downward API volume is a projection with one source.
     Projected(Projected),
+    /// The files of an image, which the runtime mounts.
+    Image(ImageVolume),
     /// The pod is refused, so nothing sets this up.
     #[default]
     Unsupported,
@@ -36,8 +45,22 @@ pub enum Source {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EmptyDir {
+    /// Empty for the node's disk, `Memory`, `HugePages` or `HugePages-SIZE`.
     pub medium: String,
-    pub size_limit: Option<Quantity>,
+    size_limit: Option<Quantity>,
+}
+
+impl EmptyDir {
+    pub fn limit_bytes(&self) -> Option<i64> {
+        self.size_limit.map(|size| size.value()).filter(|bytes| *bytes > 0)
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageVolume {
+    pub reference: String,
+    pub pull_policy: PullPolicy,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -112,19 +135,21 @@ struct WrittenVolume {
     persistent_volume_claim: Option<Claim>,
     ephemeral: Option<IgnoredAny>,
     projected: Option<Projected>,
+    image: Option<ImageVolume>,
     #[serde(flatten)]
     single: Projection,
 }
 
 impl From<WrittenVolume> for Volume {
     fn from(written: WrittenVolume) -> Self {
-        let WrittenVolume { name, empty_dir, host_path, persistent_volume_claim, ephemeral, projected, single } =
+        let WrittenVolume { name, empty_dir, host_path, persistent_volume_claim, ephemeral, projected, image, single } =
             written;
         let files = [&single.config_map, &single.secret, &single.downward_api].into_iter().flatten().next();
         let single =
             files.map(|files| files.default_mode).map(|default_mode| Projected { default_mode, sources: vec![single] });
         let source = (empty_dir.map(Source::EmptyDir))
             .or(host_path.map(Source::HostPath))
+            .or(image.map(Source::Image))
             .or(persistent_volume_claim.or(ephemeral.map(|_| Claim::default())).map(Source::Claim))
             .or(projected.or(single).map(Source::Projected));
         Self { name, source: source.unwrap_or_default() }

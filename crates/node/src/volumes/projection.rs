@@ -19,13 +19,20 @@ use crate::pod::volume::{Files, Projected, Source, Token};
 
 const DEFAULT_MODE: u32 = 0o644;
 const LONGEST_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
+const TOKEN_RETRY: Duration = Duration::from_secs(10);
 
 /// The sources of one pod's projected volumes.
 pub struct Projector<'a> {
     context: &'a Context,
     objects: HashMap<(Kind, String), Followed>,
-    /// Each token, and when to replace it.
-    tokens: HashMap<Token, (String, Timestamp)>,
+    tokens: HashMap<Token, Issued>,
+}
+
+struct Issued {
+    token: String,
+    /// When to replace it.
+    due: Timestamp,
+    expiry: Timestamp,
 }
 
 struct Followed {
@@ -45,6 +52,11 @@ impl<'a> Projector<'a> {
                 ((kind, files.name.clone()), Followed { content: (*watch).clone(), _watch: watch })
             });
         Self { context, objects: objects.collect(), tokens: HashMap::new() }
+    }
+
+    /// Call before reading the volumes. Two may share an object, so a change between the two reads must count as new.
+    pub fn begin_round(&mut self) {
+        self.objects.values_mut().for_each(|object| object.content.mark_unchanged());
     }
 
     pub async fn payload(&mut self, pod: &Pod, volume: &Projected) -> Result<Payload, String> {
@@ -83,7 +95,7 @@ impl<'a> Projector<'a> {
 
     /// Waits until an object changes or, if `renew` is set, a token is due.
     pub async fn changed(&mut self, renew: bool) {
-        let due = self.tokens.values().map(|(_, due)| *due).min().filter(|_| renew);
+        let due = self.tokens.values().map(|issued| issued.due).min().filter(|_| renew);
         let wait = due.and_then(|due| Timestamp::now().duration_until(due).try_into().ok()).unwrap_or_default();
         let mut changes: FuturesUnordered<_> =
             self.objects.values_mut().map(|object| object.content.changed()).collect();
@@ -94,8 +106,8 @@ impl<'a> Projector<'a> {
         }
     }
 
-    async fn data(&mut self, kind: Kind, name: &str) -> Option<Arc<Data>> {
-        let content = &mut self.objects.get_mut(&(kind, name.to_owned()))?.content;
+    async fn data(&self, kind: Kind, name: &str) -> Option<Arc<Data>> {
+        let mut content = self.objects.get(&(kind, name.to_owned()))?.content.clone();
         match &*content.wait_for(|content| !matches!(content, Content::Unknown)).await.ok()? {
             Content::Present(data) => Some(data.clone()),
             Content::Missing | Content::Unknown => None,
@@ -104,9 +116,23 @@ impl<'a> Projector<'a> {
 
     async fn token(&mut self, pod: &Pod, wanted: &Token) -> Result<String, String> {
         let now = Timestamp::now();
-        if let Some((token, _)) = self.tokens.get(wanted).filter(|(_, due)| *due > now) {
-            return Ok(token.clone());
+        if let Some(issued) = self.tokens.get(wanted).filter(|issued| issued.due > now) {
+            return Ok(issued.token.clone());
         }
+        let issued = match self.request_token(pod, wanted).await {
+            Ok((token, expiry)) => Issued { token, due: renewal_time(now, expiry), expiry },
+            // One that is still good serves meanwhile, so that the volume's other files stay current.
+            Err(error) => {
+                let old = self.tokens.remove(wanted).filter(|old| old.expiry > now).ok_or(error)?;
+                Issued { due: now + TOKEN_RETRY, ..old }
+            }
+        };
+        let token = issued.token.clone();
+        self.tokens.insert(wanted.clone(), issued);
+        Ok(token)
+    }
+
+    async fn request_token(&self, pod: &Pod, wanted: &Token) -> Result<(String, Timestamp), String> {
         let meta = &pod.metadata;
         let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {
             "audiences": (!wanted.audience.is_empty()).then_some([&wanted.audience]),
@@ -119,8 +145,7 @@ impl<'a> Projector<'a> {
         let status = &reply.map_err(|error| format!("failed to fetch token: {error}"))?["status"];
         let expiry = status["expirationTimestamp"].as_str().and_then(time::parse);
         let (token, expiry) = status["token"].as_str().zip(expiry).ok_or("failed to fetch token: none was issued")?;
-        self.tokens.insert(wanted.clone(), (token.to_owned(), renewal_time(now, expiry)));
-        Ok(token.to_owned())
+        Ok((token.to_owned(), expiry))
     }
 }
 
@@ -172,7 +197,11 @@ mod tests {
 
     #[test]
     fn items_choose_keys_and_optional_forgives_their_absence() {
-        let data = Data { values: [("a".into(), b"1".into())].into(), binary: [("b".into(), b"2".into())].into() };
+        let data = Data {
+            values: [("a".into(), b"1".into())].into(),
+            binary: [("b".into(), b"2".into())].into(),
+            ..Data::default()
+        };
         let items = json!([{"key": "b", "path": "dir/x", "mode": 256}, {"key": "absent", "path": "y"}]);
         let shown = |files: Value, data| {
             let files = serde_json::from_value(files).unwrap();
