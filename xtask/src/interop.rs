@@ -1,15 +1,27 @@
-//! Runs the end-to-end tests that need upstream's programs.
+//! Runs the tests that need upstream's programs or other runtimes.
 
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-const PROGRAMS: [&str; 4] = ["helm", "kube-controller-manager", "kube-scheduler", "kubectl"];
+const PROGRAMS: &[&str] = &[
+    "containerd",
+    "ctr",
+    "etcd",
+    "helm",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubectl",
+    "kubelet",
+    "runc",
+];
 
 pub fn run() -> Result<()> {
-    crate::programs::require(&PROGRAMS)?;
+    crate::programs::require(PROGRAMS)?;
     // The whole workspace, so that dependencies get the same features as in `cargo test` and are not built again.
-    let arguments = ["test", "--workspace", "--test", "e2e", "--", "--ignored", "--skip", "vm::"];
+    let arguments =
+        ["test", "--workspace", "--test", "e2e", "--test", "containers", "--", "--ignored", "--skip", "vm::"];
     let status = Command::new(env!("CARGO")).args(arguments).status().context("cannot run cargo")?;
     ensure!(status.success(), "the interoperability tests failed");
     Ok(())

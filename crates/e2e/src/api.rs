@@ -52,6 +52,11 @@ impl Api {
         &self.credentials
     }
 
+    /// Lends a new HTTP/1.1 connection, for requests that upgrade it.
+    pub fn http1<T>(&self, with: impl AsyncFnOnce(TlsStream<TcpStream>) -> T) -> T {
+        block_on(&self.runtime, async { with(dial(&self.credentials, b"http/1.1").await).await })
+    }
+
     /// Starts any request. The other methods are for those that must succeed.
     pub fn call(&self, method: &str, path: &str) -> Call<'_> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.credentials.server));
@@ -109,7 +114,13 @@ impl Api {
     /// Runs a command in the first container of the pod at `path`.
     #[track_caller]
     pub fn exec(&self, path: &str, command: &[&str], stdin: &[u8]) -> Output {
+        self.exec_in(path, None, command, stdin)
+    }
+
+    /// The same in a container that has to be named, as the pod has several.
+    pub fn exec_in(&self, path: &str, container: Option<&str>, command: &[&str], stdin: &[u8]) -> Output {
         let mut query = form_urlencoded::Serializer::new("stdin=true&stdout=true&stderr=true".to_owned());
+        query.extend_pairs(container.map(|name| ("container", name)));
         let url = format!("{path}/exec?{}", query.extend_pairs(command.iter().map(|word| ("command", word))).finish());
         let running =
             async { keelson_streams::client::exec(dial(&self.credentials, b"http/1.1").await, &url, stdin).await };

@@ -22,6 +22,12 @@ impl Cluster {
         Self { binary: binary.into(), server: None, folder: tempfile::tempdir().expect("a folder"), is_isolated }
     }
 
+    /// Another data directory in the same namespaces, as for a node that joins this cluster.
+    pub fn beside(&self) -> Self {
+        let folder = tempfile::tempdir().expect("a folder");
+        Self { binary: self.binary.clone(), server: None, folder, is_isolated: self.is_isolated }
+    }
+
     /// Whether it may run a node.
     pub fn is_isolated(&self) -> bool {
         self.is_isolated
@@ -72,7 +78,8 @@ impl Cluster {
         self.server.take().expect("a running server").terminate().succeeded()
     }
 
-    fn spawn(&self, arguments: &[&str]) -> Process {
+    /// Starts a `keelson` command on this data directory.
+    pub fn spawn(&self, arguments: &[&str]) -> Process {
         Process::spawn(Command::new(&self.binary).arg("--data-dir").arg(self.data_dir()).args(arguments))
     }
 }

@@ -9,6 +9,7 @@ mod isolation;
 mod objects;
 mod process;
 mod scene;
+mod sizes;
 mod wait;
 
 pub use api::{Answer, Api, Call, Events};
@@ -18,4 +19,5 @@ pub use isolation::{Footprint, isolate, skip};
 pub use objects::{app_template, find_condition, has_condition, is_ready, server, tool};
 pub use process::{Finished, Process};
 pub use scene::Scene;
+pub use sizes::Size;
 pub use wait::{becomes, fetch, until};

@@ -65,7 +65,14 @@ impl Api {
     /// Runs `keelson tool` in the pod at `path`, and returns its exit code and output.
     #[track_caller]
     pub fn run_tool(&self, path: &str, arguments: &[&str]) -> (i32, String) {
-        let output = self.exec(path, &[&["/keelson", "tool"], arguments].concat(), b"");
+        self.run_tool_in(path, "", arguments)
+    }
+
+    /// The same in one of several containers.
+    #[track_caller]
+    pub fn run_tool_in(&self, path: &str, container: &str, arguments: &[&str]) -> (i32, String) {
+        let container = Some(container).filter(|name| !name.is_empty());
+        let output = self.exec_in(path, container, &[&["/keelson", "tool"], arguments].concat(), b"");
         (output.exit_code, String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
     }
 }

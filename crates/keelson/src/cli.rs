@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -9,7 +9,13 @@ use ipnet::{IpNet, Ipv4Net};
 use keelson_primitives::FeatureGates;
 
 use crate::config_file;
+use crate::node_options::NodeOptions;
 use crate::tool::Tool;
+
+/// What `--disable` calls the serving of metrics.k8s.io.
+pub const METRICS_SERVER: &str = "metrics-server";
+const DEFAULT_SERVICE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 16);
+const ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "InternalDNS", "ExternalDNS"];
 
 /// Kubernetes in one small binary
 #[derive(Parser)]
@@ -77,11 +83,11 @@ pub struct UpOptions {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub components: Vec<Component>,
 
-    /// Runs the controllers or the scheduler against another API server
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["listen", "advertise_address", "service_range"])]
+    /// Runs the controllers, the scheduler or the node against another API server
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["listen", "advertise_address"])]
     pub kubeconfig: Option<PathBuf>,
 
-    /// The container runtime
+    /// The container runtime: builtin, or unix://SOCKET for one that speaks CRI
     #[arg(long, value_name = "RUNTIME", default_value = "builtin", value_parser = parse_runtime)]
     pub runtime: RuntimeChoice,
 
@@ -89,16 +95,16 @@ pub struct UpOptions {
     #[arg(long, value_name = "NAME")]
     pub node_name: Option<String>,
 
-    /// Where cluster IPs come from: one range, or one of each IP family with the default first
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', default_value = "10.96.0.0/16")]
+    /// Where cluster IPs come from: one range, or one of each IP family with the default first [default: 10.96.0.0/16]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub service_range: Vec<IpNet>,
 
-    /// Where pod addresses come from; this node takes the first /24
+    /// Where pod addresses come from; this node takes the first free /24
     #[arg(long, value_name = "CIDR", default_value = "10.244.0.0/16")]
     pub pod_range: Ipv4Net,
 
     /// Turns off a controller or an add-on
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = [&keelson_controllers::NAMES[..], &keelson_addons::NAMES].concat())]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = [&keelson_controllers::NAMES[..], &keelson_addons::NAMES, &[METRICS_SERVER]].concat())]
     pub disable: Vec<String>,
 
     /// Feature gates, under upstream's names
@@ -116,6 +122,26 @@ pub struct UpOptions {
     /// A YAML file whose keys are these flags; a flag on the command line wins
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+
+    /// Who signs the certificates of other nodes' kubelet APIs [default: they are not verified]
+    #[arg(long, value_name = "FILE", conflicts_with = "kubeconfig")]
+    pub kubelet_certificate_authority: Option<PathBuf>,
+
+    /// Which of another node's addresses the API server tries first
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = ADDRESS_TYPES, conflicts_with = "kubeconfig")]
+    pub kubelet_preferred_address_types: Vec<String>,
+
+    #[command(flatten)]
+    pub node: Option<NodeOptions>,
+}
+
+impl UpOptions {
+    pub fn service_ranges(&self) -> Vec<IpNet> {
+        match &self.service_range[..] {
+            [] => vec![DEFAULT_SERVICE_RANGE.into()],
+            given => given.iter().map(IpNet::trunc).collect(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -126,13 +152,19 @@ pub enum Component {
     Node,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum RuntimeChoice {
     Builtin,
+    /// The path of a socket.
+    Cri(PathBuf),
 }
 
 fn parse_runtime(text: &str) -> Result<RuntimeChoice, &'static str> {
-    (text == "builtin").then_some(RuntimeChoice::Builtin).ok_or("only `builtin` is supported; CRI runtimes are not yet")
+    match text.strip_prefix("unix://") {
+        Some(socket) if socket.starts_with('/') => Ok(RuntimeChoice::Cri(socket.into())),
+        None if text == "builtin" => Ok(RuntimeChoice::Builtin),
+        _ => Err("write builtin, or a socket such as unix:///run/containerd/containerd.sock"),
+    }
 }
 
 fn parse_gates(text: &str) -> Result<FeatureGates, String> {

@@ -13,10 +13,12 @@ const MARKER: &str = "keelson-format";
 const FORMAT: u32 = 1;
 
 /// All that Keelson puts at the top of the directory, beside the marker. Anything else belongs to the user.
-const ENTRIES: [&str; 13] = [
+const ENTRIES: &[&str] = &[
     "admin.conf",
     "admin.conf.new",
+    "cri",
     "images",
+    "joined",
     "lock",
     "network",
     "node-name",
@@ -98,6 +100,10 @@ impl DataDir {
 
     /// Starting empty would end every pod that is still running, so a database that has gone is damage.
     pub fn check_state_is_present(&self) -> Result<()> {
+        ensure!(
+            !self.has_joined(),
+            "{self} holds a node of another cluster; give its --kubeconfig, or choose another --data-dir"
+        );
         let database = self.0.join("state.db");
         ensure!(
             database.exists() || !self.admin_kubeconfig().exists(),
@@ -105,6 +111,20 @@ impl DataDir {
             database.display()
         );
         Ok(())
+    }
+
+    /// Whether it holds a node whose API server is elsewhere.
+    pub fn has_joined(&self) -> bool {
+        self.0.join("joined").exists()
+    }
+
+    /// Gives the directory to such a node, which would end the pods of a cluster that is here already.
+    pub fn join(&self) -> Result<()> {
+        ensure!(
+            !self.0.join("state.db").exists(),
+            "{self} holds a cluster of its own; choose another --data-dir for a node of another"
+        );
+        fs::write(self.0.join("joined"), "").with_context(|| self.unusable())
     }
 
     /// Removes what is ours, and the directory too if that empties it.

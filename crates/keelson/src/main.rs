@@ -5,6 +5,7 @@ mod config_file;
 mod data_dir;
 mod image;
 mod manifests;
+mod node_options;
 mod output;
 mod reset;
 mod status;

@@ -1,7 +1,9 @@
 //! `keelson reset`: takes a stopped cluster off this machine.
 
 use anyhow::{Result, ensure};
+use keelson_runtime::Cri;
 use keelson_store::DirLock;
+use tokio::runtime::Builder;
 
 use crate::data_dir::DataDir;
 use crate::output::say;
@@ -18,6 +20,7 @@ pub fn run(data_dir: &DataDir, confirmed: bool) -> Result<()> {
     }
     let _lock = DirLock::acquire(data_dir.path())?;
     // Each step finds its work in the data directory, so that goes last, and a failed reset can be run again.
+    crate::async_runtime(Builder::new_current_thread())?.block_on(Cri::reset(data_dir.path()))?;
     keelson_runtime::reset(data_dir.path())?;
     keelson_node::reset(data_dir.path())?;
     keelson_addons::local_storage::reset(data_dir.path())?;

@@ -25,6 +25,10 @@ pub fn run(data_dir: &DataDir) -> Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     };
     say!("Keelson is running in {data_dir} as process {pid}.");
+    if data_dir.has_joined() {
+        say!("  It is a node of another API server, which `kubectl describe node` can ask about it.");
+        return Ok(ExitCode::SUCCESS);
+    }
     let credentials = Kubeconfig::load(&data_dir.admin_kubeconfig())?.current()?;
     let server = credentials.server.clone();
     let report = crate::async_runtime(tokio::runtime::Builder::new_current_thread())?

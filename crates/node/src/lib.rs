@@ -5,6 +5,8 @@
 
 mod admission;
 mod context;
+mod eviction;
+mod images;
 mod launch;
 mod layout;
 mod lifecycle;
@@ -15,10 +17,19 @@ mod objects;
 mod pod;
 mod probe;
 mod registration;
+mod resources;
+mod security;
 mod server;
+mod stats;
 mod volumes;
 mod worker;
 
+pub use eviction::{EvictionSettings, GracePeriods, MinimumReclaim, Thresholds};
+pub use images::Settings as ImageSettings;
 pub use layout::reset;
+pub use lifecycle::settings::{PodSettings, ShutdownPeriod};
 pub use node::{Config, Node, StartError};
+pub use resources::{MemoryReservation, Reserved, ResourceSettings};
+pub use security::{SecuritySettings, SysctlPattern};
+pub use server::{ApiSettings, ListenError};
 pub use volumes::remove_tree;

@@ -7,13 +7,17 @@ use std::sync::Arc;
 
 use keelson_client::Client;
 use keelson_network::Network;
+use keelson_primitives::FeatureGates;
 use keelson_runtime::Runtime;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
 use crate::machine::Machine;
-use crate::{layout, manager, registration, server};
+use crate::{
+    ApiSettings, EvictionSettings, ImageSettings, ListenError, PodSettings, ResourceSettings, SecuritySettings,
+    eviction, images, layout, manager, registration, resources, server,
+};
 
 /// What a node needs to be told.
 #[derive(Debug, Clone)]
@@ -27,12 +31,38 @@ pub struct Config {
     pub address: IpAddr,
     /// How many pods it takes.
     pub max_pods: u32,
+    /// The feature gates in force.
+    pub gates: FeatureGates,
+    /// Static pods, crash back-off and graceful shutdown.
+    pub pods: PodSettings,
+    /// The collection of unused images, and who may use a pulled one.
+    pub images: ImageSettings,
+    /// What is kept from pods, and how their memory is protected.
+    pub resources: ResourceSettings,
+    /// When pods are evicted.
+    pub eviction: EvictionSettings,
+    /// Where and to whom the kubelet API is served.
+    pub api: ApiSettings,
+    /// What pods may ask for, and what they get unasked.
+    pub security: SecuritySettings,
 }
 
 impl Config {
     /// A node with upstream's defaults.
     pub fn new(name: impl Into<String>, data_dir: impl Into<PathBuf>, address: impl Into<IpAddr>) -> Self {
-        Self { name: name.into(), data_dir: data_dir.into(), address: address.into(), max_pods: 110 }
+        Self {
+            name: name.into(),
+            data_dir: data_dir.into(),
+            address: address.into(),
+            max_pods: 110,
+            gates: FeatureGates::default(),
+            pods: PodSettings::default(),
+            security: SecuritySettings::default(),
+            api: ApiSettings::default(),
+            eviction: EvictionSettings::default(),
+            resources: ResourceSettings::default(),
+            images: ImageSettings::default(),
+        }
     }
 }
 
@@ -55,9 +85,9 @@ pub enum StartError {
         /// Its format.
         found: String,
     },
-    /// The kernel did not say what the machine has.
-    #[error("cannot measure this machine's capacity")]
-    Machine(#[source] io::Error),
+    /// The kernel did not say what the machine has, or the settings do not fit it.
+    #[error("{0}")]
+    Machine(String),
 }
 
 /// A node. Clones share it.
@@ -73,7 +103,7 @@ impl Node {
         network: Network,
     ) -> Result<Self, StartError> {
         let pods_dir = layout::prepare(&config.data_dir)?;
-        let machine = Machine::measure(&pods_dir, config.max_pods).map_err(StartError::Machine)?;
+        let machine = Machine::measure(&pods_dir, &config).map_err(StartError::Machine)?;
         Ok(Self(Arc::new(Context::new(config, machine, pods_dir, client, runtime, network))))
     }
 
@@ -81,15 +111,25 @@ impl Node {
     pub async fn run(&self, stop: CancellationToken) {
         let context = &self.0;
         let _watches = context.stop.clone().drop_guard();
-        stop.run_until_cancelled(async {
+        let registered = async {
             let record = registration::register(context).await;
+            // Only this sets it.
+            let _ = context.record.set(record.clone());
             tokio::join!(
                 registration::renew_lease(context, &record),
                 registration::keep_status(context, &record),
-                manager::run(context, &record)
+                resources::keep_group_limits(context),
+                eviction::run(context),
+                images::keep(context),
             );
-        })
-        .await;
+        };
+        // Static pods do not wait for the API server.
+        stop.run_until_cancelled(async { tokio::join!(manager::run(context), registered) }).await;
+    }
+
+    /// Binds the kubelet API's port. The future serves it until it is dropped.
+    pub fn listen(&self) -> Result<impl Future<Output = ()> + Send + use<>, ListenError> {
+        server::listen(self.0.clone())
     }
 
     /// Serves the kubelet API on one HTTP/1.1 connection, whose peer the caller has already authorized.

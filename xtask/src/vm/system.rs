@@ -13,6 +13,8 @@ use anyhow::{Context, Result};
 use crate::programs::output;
 
 const PACKAGES: [&str; 7] = ["coreutils", "dash", "dbus", "kmod", "libgcc-s1", "systemd", "usr-is-merged"];
+/// What some of the tests run.
+const PROGRAMS: [&str; 5] = ["apparmor", "busybox-static", "containerd", "containernetworking-plugins", "runc"];
 const KERNEL: &str = "linux-image-cloud-amd64";
 
 pub struct System {
@@ -64,7 +66,7 @@ fn download(folder: &Path) -> Result<Vec<PathBuf>> {
         apt.current_dir(folder).arg(verb);
         apt
     };
-    output(apt("install").args(["--download-only", "--no-install-recommends"]).args(PACKAGES))?;
+    output(apt("install").args(["--download-only", "--no-install-recommends"]).args(PACKAGES).args(PROGRAMS))?;
     // The kernel comes alone, since all that it depends on serves to make an initial RAM disk.
     let dependencies = output(Command::new("apt-cache").args(["depends", KERNEL]))?;
     let image = dependencies.split_whitespace().find(|word| word.starts_with("linux-image-") && *word != KERNEL);

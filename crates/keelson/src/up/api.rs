@@ -6,16 +6,17 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use keelson_apiserver::{ApiServer, Build, Config, UserInfo};
+use keelson_apiserver::{ApiServer, Build, Config, Options, UserInfo};
 use keelson_client::Client;
-use keelson_pki::ClusterPki;
+use keelson_pki::{Authority, ClusterPki};
 use keelson_store::Store;
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::node::{Dialer, LocalNode};
+use super::kubelet_api::Dialer;
+use super::node::LocalNode;
 use super::plan::Plan;
 use super::{Server, Tasks, as_agent};
-use crate::cli::Component;
+use crate::cli::{Component, METRICS_SERVER};
 use crate::data_dir::DataDir;
 
 /// The identity that applies manifests.
@@ -41,6 +42,10 @@ impl LocalApi {
         Ok(Self { listener, store: Store::open(data_dir.path())?, pki: ClusterPki::open(&data_dir.pki())? })
     }
 
+    pub fn authority(&self) -> &Authority {
+        &self.pki.authority
+    }
+
     pub async fn start(
         self,
         data_dir: &DataDir,
@@ -60,7 +65,7 @@ impl LocalApi {
             }
         }
 
-        let service_ranges: Vec<_> = plan.options.service_range.iter().map(|range| range.trunc()).collect();
+        let service_ranges = plan.options.service_ranges();
         let service_address = service_ranges.first().and_then(|range| range.hosts().find(|it| *it != range.network()));
         let addresses =
             [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into(), bound.ip(), public.ip(), for_pods.ip()];
@@ -82,10 +87,12 @@ impl LocalApi {
             service_account_key_pem: pki.service_account_key.clone(),
             service_account_issuer: TOKEN_ISSUER.to_owned(),
             feature_gates: plan.options.feature_gates.clone(),
-            nodes: Arc::new(node.map_or_else(Dialer::default, LocalNode::dialer)),
+            nodes: Arc::new(Dialer::new(&plan.options, &pki.authority, node.map(LocalNode::running))?),
             build: Build { commit: env!("KEELSON_COMMIT"), date: env!("KEELSON_COMMIT_DATE") },
         };
-        let server = ApiServer::start(config, store).await?;
+        let resource_metrics =
+            plan.runs(Component::Controllers) && !plan.options.disable.iter().any(|name| name == METRICS_SERVER);
+        let server = ApiServer::start_with(config, Options { resource_metrics }, store).await?;
         server.add_metrics(keelson_reconcile::write_metrics);
         for (component, name) in [(Component::Controllers, "controller-manager"), (Component::Scheduler, "scheduler")] {
             if plan.runs(component) {

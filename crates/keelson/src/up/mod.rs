@@ -2,10 +2,13 @@
 
 mod addons;
 mod api;
+mod join;
+mod kubelet_api;
 mod leadership;
 mod node;
 mod plan;
 mod scheduler;
+mod service_manager;
 
 use std::io;
 use std::path::Path;
@@ -13,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use keelson_client::{Client, Clients, Resource};
+use keelson_client::{Client, Clients};
 use keelson_pki::Kubeconfig;
 use keelson_primitives::{GIT_VERSION, VERSION};
 use keelson_reconcile::Caches;
@@ -50,8 +53,8 @@ pub fn run(data_dir: &DataDir, options: UpOptions) -> Result<()> {
         let _in_runtime = runtime.enter();
         (!plan.options.apply.is_empty()).then(|| Manifests::load(plan.options.apply.clone())).transpose()?
     };
-    // A client of another API server keeps no state, so it needs no directory.
-    let claimed = plan.runs(Component::Api).then(|| data_dir.claim()).transpose()?;
+    // The controllers and the scheduler keep no state, so they need no directory.
+    let claimed = (plan.runs(Component::Api) || plan.runs(Component::Node)).then(|| data_dir.claim()).transpose()?;
     let _lock = claimed.as_ref().map(|data_dir| DirLock::acquire(data_dir.path())).transpose()?;
     let outcome = runtime.block_on(serve(claimed.as_ref(), &plan, manifests));
     runtime.shutdown_timeout(Duration::from_millis(200));
@@ -73,7 +76,8 @@ async fn serve(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
     tasks.stop().await;
     if let (Ok(()), Some(data_dir)) = (&outcome, data_dir.filter(|_| plan.runs(Component::Node))) {
         let folder = shell_word(data_dir.path());
-        say!("Stopped. Pods keep running; `keelson reset --data-dir {folder} --yes` removes them and the cluster.");
+        let what = if plan.runs(Component::Api) { "cluster" } else { "node's files" };
+        say!("Stopped. Pods keep running; `keelson reset --data-dir {folder} --yes` removes them and the {what}.");
     }
     outcome
 }
@@ -81,22 +85,28 @@ async fn serve(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
 async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manifests>, tasks: &mut Tasks) -> Result<()> {
     let mut node = None;
     let server = match (data_dir, &plan.options.kubeconfig) {
-        (Some(data_dir), _) => {
+        (Some(data_dir), None) => {
             // What is most likely to fail comes before anything changes this machine.
             let api = LocalApi::open(data_dir, plan)?;
             if plan.runs(Component::Node) {
-                node = Some(LocalNode::open(data_dir, plan).await?);
+                node = Some(LocalNode::open(data_dir, plan, api.authority()).await?);
             }
             api.start(data_dir, plan, node.as_ref(), tasks).await?
         }
-        (None, Some(kubeconfig)) => Server::reach(Kubeconfig::load(kubeconfig)?).await?,
+        (_, Some(kubeconfig)) => {
+            let server = Server::reach(kubeconfig).await?;
+            if let Some(data_dir) = data_dir {
+                node = Some(LocalNode::join(data_dir, plan, &server).await?);
+            }
+            server
+        }
         (None, None) => bail!("there is no API server to use"),
     };
     let (clients, stop) = (&server.clients, tasks.stop.clone());
     let caches = Caches::new(clients("system:kube-controller-manager"), stop.clone());
-    let leadership = |user| match data_dir {
-        Some(_) => Leadership::Locked(caches.clone()),
-        None => Leadership::Elected(clients(user)),
+    let leadership = |user| match plan.options.kubeconfig {
+        None => Leadership::Locked(caches.clone()),
+        Some(_) => Leadership::Elected(clients(user)),
     };
     if plan.runs(Component::Controllers) {
         let config = keelson_controllers::Config {
@@ -128,10 +138,11 @@ async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
     if let Some(node) = &node {
         node.start(clients, &caches, tasks).await?;
     }
-    if let Some(data_dir) = data_dir {
+    if let Some(data_dir) = data_dir.filter(|_| plan.runs(Component::Api)) {
         addons::start(data_dir, plan, node.as_ref(), clients, &caches, tasks);
     }
     announce(data_dir, plan, &server, node.as_ref());
+    service_manager::notify_ready();
     if let Some(manifests) = manifests {
         let applying = manifests.keep_applied(clients(ADMIN), node.as_ref().map(LocalNode::address));
         let stop = tasks.stop.clone();
@@ -152,6 +163,8 @@ fn announce(data_dir: Option<&DataDir>, plan: &Plan, server: &Server, node: Opti
     }
     if let Some(data_dir) = data_dir {
         say!("  Data        {data_dir}");
+    }
+    if let Some(data_dir) = data_dir.filter(|_| plan.runs(Component::Api)) {
         say!("export KUBECONFIG={}", shell_word(&data_dir.admin_kubeconfig()));
     }
 }
@@ -179,12 +192,15 @@ struct Server {
 
 impl Server {
     /// Another process's server. Every component acts as the kubeconfig's one user.
-    async fn reach(kubeconfig: Kubeconfig) -> Result<Self> {
+    async fn reach(file: &Path) -> Result<Self> {
+        let kubeconfig = Kubeconfig::load(file)?;
         let credentials = kubeconfig.current()?;
         let url = credentials.server.clone();
         let client = Client::connect(credentials)?;
-        let greeting = client.api(&Resource::NAMESPACES, "").get("kube-system").await;
-        greeting.with_context(|| format!("cannot use the API server at {url}; check --kubeconfig"))?;
+        // Every authenticated user may read this, and nobody else.
+        let greeting = client.get("/api").await;
+        greeting
+            .with_context(|| format!("cannot use the API server at {url}; check --kubeconfig {}", file.display()))?;
         Ok(Self {
             url,
             authority: kubeconfig.authority()?,

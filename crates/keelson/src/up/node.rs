@@ -1,51 +1,112 @@
-//! Starts this machine's node: its runtime, its network, and the pipe by which the API server reaches it.
+//! Starts this machine's node: its runtime, its network and its service proxy.
 
-use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use async_trait::async_trait;
-use keelson_apiserver::{NodeDialer, NodeStream};
-use keelson_client::Clients;
+use ipnet::{IpNet, Ipv4Net};
+use keelson_client::{Client, Clients};
 use keelson_network::Network;
 use keelson_node::Node;
+use keelson_pki::Authority;
 use keelson_primitives::names::is_dns_subdomain;
 use keelson_reconcile::Caches;
-use keelson_runtime::{Builtin, Runtime};
+use keelson_runtime::{Builtin, Cri, Runtime};
 
-use super::Tasks;
+use super::kubelet_api::{self, OwnNode};
 use super::plan::Plan;
-use crate::cli::RuntimeChoice;
+use super::{Server, Tasks, join};
+use crate::cli::{RuntimeChoice, UpOptions};
 use crate::data_dir::DataDir;
 
-const PIPE_BYTES: usize = 64 << 10;
+const PROXY_USER: &str = "system:kube-proxy";
 
 /// A node whose runtime and network are up.
 pub struct LocalNode {
     config: keelson_node::Config,
     runtime: Arc<dyn Runtime>,
     network: Network,
-    dialer: Dialer,
+    running: OwnNode,
+    /// An API server in this process reaches the node without a port, so one that nobody asked for may be taken.
+    needs_port: bool,
+    /// The service proxy's client, where it has credentials of its own.
+    proxy: Option<Client>,
 }
 
 impl LocalNode {
-    pub async fn open(data_dir: &DataDir, plan: &Plan) -> Result<Self> {
+    /// The node of the API server in this process.
+    pub async fn open(data_dir: &DataDir, plan: &Plan, authority: &Authority) -> Result<Self> {
         let options = &plan.options;
         let name = settle_name(data_dir, options.node_name.as_deref())?;
-        let [ipnet::IpNet::V4(service_range)] = options.service_range[..] else {
-            bail!("a node has no IPv6 yet; give one IPv4 --service-range, or leave the node out of --components");
+        let network = keelson_network::Config { service_range: service_range(options)?, ..ranges(data_dir, options) };
+        // A cluster that only this machine can reach opens no port to others.
+        let is_private = options.listen.ip().is_loopback();
+        let address = if is_private { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+        let api = kubelet_api::settings(options, address.into(), authority.certificate())?;
+        let mut node = Self::prepare(data_dir, options, name, network, api).await?;
+        if node.config.api.identity.is_none() {
+            let hosts = vec![node.name().to_owned(), node.address().to_string(), node.config.api.address.to_string()];
+            node.config.api.identity = Some(authority.issue_server(node.name(), hosts)?);
+        }
+        node.needs_port = options.node.as_ref().is_some_and(|flags| flags.port.is_some() || flags.address.is_some());
+        Ok(node)
+    }
+
+    /// A node of another process's API server, which has the last word on its ranges.
+    pub async fn join(data_dir: &DataDir, plan: &Plan, server: &Server) -> Result<Self> {
+        let (options, client) = (&plan.options, (server.clients)("system:node:"));
+        let api = kubelet_api::settings(options, Ipv4Addr::UNSPECIFIED.into(), &server.authority)?;
+        let proxy = match options.node.as_ref().and_then(|flags| flags.proxy_kubeconfig.as_deref()) {
+            Some(file) => Some((Server::reach(file).await?.clients)(PROXY_USER)),
+            None => None,
         };
-        let service_range = service_range.trunc();
-        let runtime = match options.runtime {
-            RuntimeChoice::Builtin => Arc::new(Builtin::open(data_dir.path()).await?),
+        let certified = join::certified_name(&client).await?;
+        if let (Some(certified), Some(asked)) = (&certified, &options.node_name) {
+            ensure!(certified == asked, "--kubeconfig has the credentials of the node {certified}, not of {asked}");
+        }
+        if certified.is_some() && proxy.is_none() {
+            tracing::warn!("a node's credentials cannot read EndpointSlices; give --proxy-kubeconfig for Services");
+        }
+        data_dir.join()?;
+        let name = settle_name(data_dir, certified.as_deref().or(options.node_name.as_deref()))?;
+
+        let mut network = ranges(data_dir, options);
+        network.service_range = service_range(options)?;
+        if options.service_range.is_empty() {
+            let known = join::service_range(proxy.as_ref().unwrap_or(&client)).await?;
+            network.service_range = known.unwrap_or(network.service_range);
+        }
+        network.pod_range = join::pod_range(&client, &name, network.cluster_range).await?;
+        if !network.cluster_range.contains(&network.pod_range) {
+            network.cluster_range = network.pod_range;
+        }
+        Ok(Self { proxy, ..Self::prepare(data_dir, options, name, network, api).await? })
+    }
+
+    async fn prepare(
+        data_dir: &DataDir,
+        options: &UpOptions,
+        name: String,
+        network: keelson_network::Config,
+        api: keelson_node::ApiSettings,
+    ) -> Result<Self> {
+        let flags = options.node.clone().unwrap_or_default();
+        let mut config = keelson_node::Config::new(name, data_dir.path(), Ipv4Addr::UNSPECIFIED);
+        (config.gates, config.api) = (options.feature_gates.clone(), api);
+        flags.configure(&mut config)?;
+        let runtime: Arc<dyn Runtime> = match &options.runtime {
+            RuntimeChoice::Builtin => {
+                Cri::disown(data_dir.path())?;
+                Arc::new(Builtin::open_with(data_dir.path(), flags.builtin_settings()?).await?)
+            }
+            RuntimeChoice::Cri(socket) => {
+                Arc::new(Cri::open(data_dir.path(), flags.cri_settings(socket, network.pod_range)?).await?)
+            }
         };
-        let defaults = keelson_network::Config::new(data_dir.path().to_owned());
-        let network = Network::start(
-            keelson_network::Config { service_range, ..defaults }.with_cluster_range(options.pod_range.trunc()),
-        )?;
-        let config = keelson_node::Config::new(name, data_dir.path(), network.node_address());
-        Ok(Self { config, runtime, network, dialer: Dialer::default() })
+        let network = Network::start(network)?;
+        config.address = flags.node_ip.unwrap_or(network.node_address().into());
+        Ok(Self { config, runtime, network, running: OwnNode::default(), needs_port: true, proxy: None })
     }
 
     pub fn name(&self) -> &str {
@@ -61,22 +122,50 @@ impl LocalNode {
         self.network.cluster_address().into()
     }
 
-    pub fn dialer(&self) -> Dialer {
-        self.dialer.clone()
+    /// Holds the node once it has started.
+    pub fn running(&self) -> OwnNode {
+        self.running.clone()
     }
 
     pub async fn start(&self, clients: &Clients, caches: &Caches, tasks: &mut Tasks) -> Result<()> {
         let name = self.name().to_owned();
         let client = clients(&format!("system:node:{name}"));
         let node = Node::start(self.config.clone(), client, self.runtime.clone(), self.network.clone()).await?;
-        self.dialer.0.get_or_init(|| (name.clone(), node.clone()));
+        self.running.get_or_init(|| (name.clone(), node.clone()));
+        match (self.config.api.port != 0).then(|| node.listen()).transpose() {
+            Ok(None) => {}
+            Ok(Some(serving)) => {
+                let stop = tasks.stop.clone();
+                tasks.spawn("kubelet API", async move { _ = stop.run_until_cancelled(serving).await });
+            }
+            Err(error) if self.needs_port => return Err(error.into()),
+            Err(error) => tracing::warn!("{:#}", anyhow::Error::from(error)),
+        }
         let stop = tasks.stop.clone();
         tasks.spawn("node", async move { node.run(stop).await });
-        let (network, client, caches) = (self.network.clone(), clients("system:kube-proxy"), caches.clone());
-        let stop = tasks.stop.clone();
+
+        let (network, stop) = (self.network.clone(), tasks.stop.clone());
+        let (client, caches) = match &self.proxy {
+            Some(client) => (client.clone(), Caches::new(client.clone(), stop.clone())),
+            None => (clients(PROXY_USER), caches.clone()),
+        };
         tasks.spawn("service proxy", async move { network.run_services(&name, client, &caches, stop).await });
         Ok(())
     }
+}
+
+/// The network that the flags describe, but for its Services.
+fn ranges(data_dir: &DataDir, options: &UpOptions) -> keelson_network::Config {
+    let uses_cni = matches!(options.runtime, RuntimeChoice::Cri(_));
+    keelson_network::Config { uses_cni, ..keelson_network::Config::new(data_dir.path()) }
+        .with_cluster_range(options.pod_range.trunc())
+}
+
+fn service_range(options: &UpOptions) -> Result<Ipv4Net> {
+    let [IpNet::V4(range)] = options.service_ranges()[..] else {
+        bail!("a node has no IPv6 yet; give one IPv4 --service-range, or leave the node out of --components");
+    };
+    Ok(range)
 }
 
 /// The node keeps its first name, since its pods are bound to that. Laptops change their host name as they travel.
@@ -103,22 +192,4 @@ fn settle_name(data_dir: &DataDir, asked: Option<&str>) -> Result<String> {
     );
     keelson_pki::write_private(&file, format!("{name}\n").as_bytes())?;
     Ok(name)
-}
-
-/// Reaches the kubelet API of the node in this process, which therefore needs no port.
-#[derive(Clone, Default)]
-pub struct Dialer(Arc<OnceLock<(String, Node)>>);
-
-#[async_trait]
-impl NodeDialer for Dialer {
-    async fn dial(&self, name: &str) -> io::Result<Box<dyn NodeStream>> {
-        let Some((_, node)) = self.0.get().filter(|(own, _)| own == name).cloned() else {
-            return Err(io::Error::other(format!(
-                "{name} is not this server's own node, the only one that it can reach"
-            )));
-        };
-        let (near, far) = tokio::io::duplex(PIPE_BYTES);
-        tokio::spawn(async move { node.serve_connection(far).await });
-        Ok(Box::new(near))
-    }
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::cli::Component::{self, Api, Controllers, Node, Scheduler};
-use crate::cli::UpOptions;
+use crate::cli::{RuntimeChoice, UpOptions};
 
 pub struct Plan {
     pub options: UpOptions,
@@ -30,11 +30,18 @@ impl Plan {
         );
         if is_remote {
             ensure!(!plan.runs(Api), "--kubeconfig names another API server, so --components cannot include api");
-            ensure!(!plan.runs(Node), "a node cannot use another API server yet; leave node out of --components");
+            ensure!(
+                plan.runs(Node) || plan.options.service_range.is_empty(),
+                "--service-range has no effect, as --components leaves out api and node"
+            );
         } else {
             ensure!(plan.runs(Api), "--components leaves out api, so name the API server to use with --kubeconfig");
         }
         ensure!(is_root || !plan.runs(Node), "a node needs root; use sudo, or leave node out of --components");
+        ensure!(
+            plan.runs(Node) || (plan.options.node.is_none() && matches!(plan.options.runtime, RuntimeChoice::Builtin)),
+            "the node's flags have no effect, as there is no node; it needs root, and a place in --components"
+        );
         let UpOptions { listen, advertise_address, .. } = plan.options;
         ensure!(
             advertise_address.is_some() || !listen.ip().is_unspecified(),
@@ -77,6 +84,8 @@ mod tests {
             ("",                                     true,  Ok("api, controllers, scheduler, node")),
             ("",                                     false, Ok("api, controllers, scheduler")),
             ("--kubeconfig k",                       true,  Ok("controllers, scheduler")),
+            ("--kubeconfig k --components node",     true,  Ok("node")),
+            ("--components api --max-pods 3",        true,  Err("no effect")),
             ("--components node,api",                true,  Ok("api, node")),
             ("--components node,api",                false, Err("needs root")),
             ("--components scheduler",               true,  Err("--kubeconfig")),

@@ -1,9 +1,14 @@
 //! Clusters and objects that several tests start from.
 
+use std::fs;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
-use keelson_e2e::{Api, Cluster, skip, until};
+use keelson_e2e::{Api, Cluster, Process, skip, until};
 pub use keelson_e2e::{is_ready, server, tool};
+use keelson_pki::{Authority, Kubeconfig};
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
@@ -65,4 +70,19 @@ pub fn start_pod(api: &Api, pod: &Value) -> String {
 /// Waits for exactly `count` pods of `web`, all ready.
 pub fn web_pods(api: &Api, count: usize) -> Vec<Value> {
     api.ready_pods(&format!("{PODS}?labelSelector=app%3Dweb"), count)
+}
+
+/// Writes a kubeconfig by which `user` reaches the usual port of an API server.
+pub fn kubeconfig(folder: &Path, authority: &Authority, user: &str, group: Option<&str>) -> PathBuf {
+    let identity = authority.issue_client(user, group, Duration::from_hours(1)).unwrap();
+    let file = folder.join(user.replace(':', "-"));
+    fs::write(&file, Kubeconfig::render("https://127.0.0.1:6443", authority.certificate(), user, &identity)).unwrap();
+    file
+}
+
+/// Runs a program to its successful end, and returns what it printed. Spaces separate the words.
+#[track_caller]
+pub fn run_line(line: &str) -> String {
+    let words: Vec<_> = line.split(' ').collect();
+    Process::spawn(Command::new(words[0]).args(&words[1..])).finish().succeeded()
 }
