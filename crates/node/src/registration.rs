@@ -1,17 +1,20 @@
 //! The Node object and its Lease. An idle node renews the Lease and writes nothing else.
 
 use std::cmp::Reverse;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use keelson_client::{Patch, Resource, Result};
-use keelson_primitives::{JsonExt, time};
+use keelson_primitives::{JsonExt, Labels, time};
 use keelson_reconcile::{Backoff, Cache, Meta, ObjectRef, View};
-use keelson_rules::Taint;
-use keelson_runtime::Image;
+use keelson_rules::{Resources, Taint};
+use keelson_runtime::{Image, RuntimeInfo};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::context::Context;
+use crate::eviction::Pressure;
 use crate::machine::{self, OPERATING_SYSTEM};
 
 const LEASE_SECONDS: u64 = 40;
@@ -23,13 +26,16 @@ const LASTING_FAILURE: u32 = 6;
 const IMAGES_LISTED: usize = 50;
 const NAMES_LISTED: usize = 5;
 
-/// Type, status, reason and message.
-const CONDITIONS: [[&str; 4]; 4] = [
-    ["MemoryPressure", "False", "KubeletHasSufficientMemory", "kubelet has sufficient memory available"],
-    ["DiskPressure", "False", "KubeletHasNoDiskPressure", "kubelet has no disk pressure"],
-    ["PIDPressure", "False", "KubeletHasSufficientPID", "kubelet has sufficient PID available"],
-    ["Ready", "True", "KubeletReady", "kubelet is posting ready status"],
+/// The gates that the control plane must know a node to have, before it relies on them.
+const DECLARED_FEATURES: [&str; 4] = [
+    "ExtendWebSocketsToKubelet",
+    "InPlacePodLevelResourcesVerticalScaling",
+    "InPlacePodVerticalScalingInitContainers",
+    "RestartAllContainersOnContainerExits",
 ];
+/// How often a runtime in another process is asked whether it is well, and how long it may take to say.
+const RUNTIME_INTERVAL: Duration = Duration::from_secs(5);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// This node's own object.
 #[derive(Default, Deserialize)]
@@ -46,6 +52,21 @@ pub struct NodeSpec {
     pub taints: Vec<Taint>,
 }
 
+impl NodeRecord {
+    /// What the node knows of itself without the API, which is enough to admit static pods.
+    pub fn unregistered(context: &Context) -> Self {
+        let (name, machine) = (&context.config.name, &context.machine);
+        let mut node =
+            Self { status: json!({"allocatable": machine.resource_list(&machine.allocatable)}), ..Self::default() };
+        (node.metadata.name, node.metadata.labels) = (name.as_str().into(), Labels::from_json(&labels(name)));
+        node
+    }
+
+    pub fn allocatable(&self) -> Resources {
+        Resources::deserialize(&self.status["allocatable"]).unwrap_or_default()
+    }
+}
+
 impl View for NodeRecord {
     const RESOURCE: Resource = Resource::NODES;
 
@@ -54,22 +75,16 @@ impl View for NodeRecord {
     }
 }
 
-/// Creates the Node, already Ready, or takes over the one of that name. Returns a cache that holds it.
+/// Creates the Node, with its status, or takes over the one of that name. Returns a cache that holds it.
 pub async fn register(context: &Context) -> Cache<NodeRecord> {
     let name = &context.config.name;
     let nodes = context.client.api(&Resource::NODES, "");
-    let labels = json!({
-        "kubernetes.io/hostname": name,
-        "kubernetes.io/os": OPERATING_SYSTEM,
-        "kubernetes.io/arch": machine::architecture(),
-        "beta.kubernetes.io/os": OPERATING_SYSTEM,
-        "beta.kubernetes.io/arch": machine::architecture(),
-    });
     let annotations = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
-    let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
+    let metadata = json!({"name": name, "labels": labels(name), "annotations": annotations});
     // The network has already been programmed with this range.
     let range = context.network.pod_range().to_string();
-    let (spec, status) = (json!({"podCIDR": range, "podCIDRs": [range]}), status(context, &Value::Null));
+    let (spec, status) =
+        (json!({"podCIDR": range, "podCIDRs": [range]}), status(context, &runtime_info(context).await, &Value::Null));
     let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status});
     let (nodes, node, metadata) = (&nodes, &node, &metadata);
     persist("register the node", || async move {
@@ -88,11 +103,25 @@ pub async fn register(context: &Context) -> Cache<NodeRecord> {
         }
     })
     .await;
-    // Upstream gives a node's events its name for a uid, and `kubectl describe` looks for that.
-    context.recorder.normal(ObjectRef::new(&Resource::NODES, "", name, name), "Starting", "Starting kubelet.");
+    context.recorder.normal(node_reference(context), "Starting", "Starting kubelet.");
     let record = context.watch(format!("metadata.name={name}"));
     record.synced().await;
     record
+}
+
+fn labels(name: &str) -> Value {
+    json!({
+        "kubernetes.io/hostname": name,
+        "kubernetes.io/os": OPERATING_SYSTEM,
+        "kubernetes.io/arch": machine::architecture(),
+        "beta.kubernetes.io/os": OPERATING_SYSTEM,
+        "beta.kubernetes.io/arch": machine::architecture(),
+    })
+}
+
+/// What an event about the node refers to. Upstream gives its name for a uid, and `kubectl describe` looks for that.
+pub fn node_reference(context: &Context) -> ObjectRef {
+    ObjectRef::new(&Resource::NODES, "", &context.config.name, &context.config.name)
 }
 
 /// Puts the status right whenever it differs from the truth, as after a restart or after the node was thought lost.
@@ -100,18 +129,34 @@ pub async fn keep_status(context: &Context, record: &Cache<NodeRecord>) {
     let notify = context.status_due.clone();
     record.subscribe(move |_, _| notify.notify_one());
     let (name, api) = (&context.config.name, &context.client.api(&Resource::NODES, "").subresource("status"));
+    let mut runtime = runtime_info(context).await;
     loop {
-        context.status_due.notified().await;
+        // The built-in runtime cannot go down by itself.
+        let is_polled = runtime.owns_network || runtime.not_ready.is_some();
+        let is_due = tokio::select! {
+            () = context.status_due.notified() => true,
+            () = tokio::time::sleep(RUNTIME_INTERVAL), if is_polled => false,
+        };
+        let before = std::mem::replace(&mut runtime, runtime_info(context).await);
+        if runtime.version.is_empty() {
+            // A runtime that does not answer is still the same one.
+            runtime = RuntimeInfo { not_ready: runtime.not_ready, ..before.clone() };
+        }
+        if !is_due && runtime == before {
+            continue;
+        }
+        let runtime = &runtime;
         persist("update the node's status", || async move {
             let Some(node) = record.get("", name) else { return Ok(()) };
-            let mut wanted = status(context, &node.status);
-            let images =
-                context.runtime.images().await.inspect_err(|error| tracing::debug!("cannot list images: {error}"));
-            let images = images.ok().map(image_list).filter(|images| images != node.status.items_at("images"));
-            if images.is_some() || !contains(&node.status, &wanted) {
-                if let Some(images) = images {
-                    wanted["images"] = images.into();
+            let mut wanted = status(context, runtime, &node.status);
+            // A shutdown cannot wait for a runtime that hangs.
+            if runtime.not_ready.is_none() && !context.shutting_down.load(Ordering::Relaxed) {
+                match context.runtime.images().await {
+                    Ok(images) => wanted["images"] = image_list(images).into(),
+                    Err(error) => tracing::debug!("cannot list images: {error}"),
                 }
+            }
+            if is_outdated(&node.status, &mut wanted) {
                 wanted["addresses"].as_array_mut().into_iter().for_each(|list| list.push(json!({"$patch": "replace"})));
                 api.patch(name, Patch::Strategic, &json!({"status": wanted})).await?;
             }
@@ -121,24 +166,65 @@ pub async fn keep_status(context: &Context, record: &Cache<NodeRecord>) {
     }
 }
 
-/// The node's own part of its status. A condition that `known` has right keeps its times.
-fn status(context: &Context, known: &Value) -> Value {
-    let now = time::now();
-    let conditions = CONDITIONS.map(|[kind, status, reason, message]| {
-        let mut condition = json!({"type": kind, "status": status, "reason": reason, "message": message});
-        let same = known["conditions"].as_array().into_iter().flatten().find(|old| contains(old, &condition));
-        for field in ["lastHeartbeatTime", "lastTransitionTime"] {
-            condition[field] = same.map_or_else(|| json!(now), |old| old[field].clone());
-        }
-        condition
+/// Whether `wanted` has news. The lists that are replaced whole are taken out of it where they have none.
+fn is_outdated(known: &Value, wanted: &mut Value) -> bool {
+    let Some(fields) = wanted.as_object_mut() else { return false };
+    let whole_lists = ["images", "runtimeHandlers", "declaredFeatures"];
+    fields.retain(|name, list| {
+        !whole_lists.contains(&&**name) || list.as_array().is_none_or(|it| it != known.items_at(name))
     });
-    let capacity = context.machine.resource_list();
-    let mut allocatable = capacity.clone();
+    // A server that has the gate off drops the declared features, and must not be told again and again.
+    let is_dropped = |name: &str| name == "declaredFeatures" && known[name].is_null();
+    let is_news = |(name, value): (&String, &Value)| whole_lists.contains(&&**name) || !contains(&known[name], value);
+    fields.iter().filter(|(name, _)| !is_dropped(name)).any(is_news)
+}
+
+async fn runtime_info(context: &Context) -> RuntimeInfo {
+    let why = match timeout(RUNTIME_TIMEOUT, context.runtime.info()).await {
+        Ok(Ok(info)) => return info,
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => format!("no answer in {RUNTIME_TIMEOUT:?}"),
+    };
+    RuntimeInfo { not_ready: Some(format!("container runtime is down: {why}")), ..RuntimeInfo::default() }
+}
+
+/// The node's conditions. One whose status `known` has right keeps its times.
+fn conditions(context: &Context, runtime: &RuntimeInfo, known: &Value) -> Vec<Value> {
+    let (now, pressures) = (json!(time::now()), context.pressures.current());
+    let condition = |kind: &str, holds: bool, (reason, message): (&str, &str)| {
+        let mut condition = json!({"type": kind, "status": if holds { "True" } else { "False" }});
+        let same = known.items_at("conditions").iter().find(|old| contains(old, &condition));
+        for field in ["lastHeartbeatTime", "lastTransitionTime"] {
+            condition[field] = same.map_or(&now, |old| &old[field]).clone();
+        }
+        (condition["reason"], condition["message"]) = (format!("Kubelet{reason}").into(), message.into());
+        condition
+    };
+    let shutdown = context.shutting_down.load(Ordering::Relaxed).then_some("node is shutting down");
+    let ready = match shutdown.or(runtime.not_ready.as_deref()) {
+        Some(why) => condition("Ready", false, ("NotReady", why)),
+        None => condition("Ready", true, ("Ready", "kubelet is posting ready status")),
+    };
+    let pressure = |it: Pressure| condition(it.name(), pressures.contains(&it), it.wording(pressures.contains(&it)));
+    Pressure::ALL.into_iter().map(pressure).chain([ready]).collect()
+}
+
+/// The node's own part of its status, but for its images.
+fn status(context: &Context, runtime: &RuntimeInfo, known: &Value) -> Value {
+    let (machine, gates) = (&context.machine, &context.config.gates);
+    let [capacity, mut allocatable] = [&machine.capacity, &machine.allocatable].map(|it| machine.resource_list(it));
     // Others advertise an extended resource by adding it to the capacity, and withdraw it by removing it.
     let advertised = ["capacity", "allocatable"].into_iter().filter_map(|list| known[list].as_object()).flatten();
     for (name, _) in advertised.filter(|(name, _)| name.contains('/')) {
         allocatable[name] = known["capacity"][name].clone();
     }
+    let handlers = runtime.handlers.iter().map(|handler| {
+        let features =
+            json!({"recursiveReadOnlyMounts": handler.recursive_read_only, "userNamespaces": handler.user_namespaces});
+        json!({"name": handler.name, "features": features})
+    });
+    let declared =
+        DECLARED_FEATURES.into_iter().filter(|it| gates.enabled("NodeDeclaredFeatures") && gates.enabled(it));
     json!({
         "addresses": [
             {"type": "InternalIP", "address": context.config.address},
@@ -146,8 +232,12 @@ fn status(context: &Context, known: &Value) -> Value {
         ],
         "allocatable": allocatable,
         "capacity": capacity,
-        "conditions": conditions,
-        "nodeInfo": machine::node_info(context.runtime.name()),
+        "conditions": conditions(context, runtime, known),
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": context.config.api.port}},
+        "declaredFeatures": declared.collect::<Vec<_>>(),
+        "features": {"supplementalGroupsPolicy": runtime.strict_groups},
+        "nodeInfo": machine::node_info(context.runtime.name(), &runtime.version),
+        "runtimeHandlers": handlers.collect::<Vec<_>>(),
     })
 }
 

@@ -1,6 +1,9 @@
 //! What sandboxes, containers and images use. A figure that the kernel or the runtime does not give is `None`.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use crate::api::{ContainerId, SandboxId};
 
@@ -60,6 +63,32 @@ pub struct Stall {
 pub struct DiskUsage {
     pub bytes: u64,
     pub inodes: u64,
+}
+
+/// Measures a file or a tree, without following links or entering other file systems. What vanishes meanwhile is left
+/// out, and a file with several names counts once. Blocks.
+pub fn disk_usage(path: &Path) -> DiskUsage {
+    let (mut usage, mut linked) = (DiskUsage::default(), HashSet::new());
+    let Ok(top) = path.symlink_metadata() else { return usage };
+    let mut count = |file: &fs::Metadata| {
+        if file.is_dir() || file.nlink() == 1 || linked.insert(file.ino()) {
+            usage.bytes += file.blocks() * 512;
+            usage.inodes += 1;
+        }
+    };
+    count(&top);
+    let mut pending = Vec::from_iter(top.is_dir().then(|| path.to_owned()));
+    while let Some(dir) = pending.pop() {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            // On an overlay, only directories have the device of the file system.
+            let Some(file) = entry.metadata().ok().filter(|file| !file.is_dir() || file.dev() == top.dev()) else {
+                continue;
+            };
+            count(&file);
+            pending.extend(file.is_dir().then(|| entry.path()));
+        }
+    }
+    usage
 }
 
 /// A ready sandbox and its running containers.

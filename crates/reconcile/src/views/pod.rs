@@ -9,7 +9,7 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use jiff::Timestamp;
 use keelson_client::Resource;
-use keelson_rules::{PodNeeds, Protocol};
+use keelson_rules::{PodNeeds, Protocol, Resources};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
@@ -191,6 +191,7 @@ struct Status {
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
     init_container_statuses: Vec<ContainerStatus>,
+    allocated_resources: Resources,
 }
 
 #[derive(Default, Deserialize)]
@@ -216,13 +217,29 @@ struct ContainerStatus {
     name: CompactString,
     state: ContainerState,
     restart_count: i32,
+    #[serde(deserialize_with = "keelson_rules::null_as_default")]
+    started: bool,
+    allocated_resources: Resources,
+}
+
+impl Status {
+    /// What the node has set aside for the pod, which is more than its spec asks until the node has seen it shrink.
+    fn allocated(&self) -> Resources {
+        let has_started = |container: &&ContainerStatus| container.started && self.phase == PodPhase::Running;
+        let sidecars = self.init_container_statuses.iter().filter(has_started);
+        let mut total = Resources::default();
+        self.container_statuses.iter().chain(sidecars).for_each(|container| total.add(&container.allocated_resources));
+        total.raise_to(&self.allocated_resources);
+        total
+    }
 }
 
 /// Reads only from JSON text, not from a `Value`.
 impl<'de> Deserialize<'de> for PodView {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Pod { metadata, spec, status } = Pod::deserialize(deserializer)?;
-        let needs: PodNeeds = serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
+        let mut needs: PodNeeds = serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
+        needs.requests.raise_to(&status.allocated());
         let Spec { volumes, node_name, hostname, subdomain, containers, init_containers } =
             serde_json::from_str(spec.get()).map_err(D::Error::custom)?;
 
@@ -294,6 +311,15 @@ mod tests {
         assert_eq!((pod.meta.resource_version, pod.deletion_cost, pod.restarts), (7, -3, (4, 0)));
         assert_eq!((pod.ready_since.map(Timestamp::as_second), pod.unscheduled), (Some(60), None));
         assert_eq!(*pod.addresses, [IpAddr::from([10, 0, 0, 1])]);
+    }
+
+    #[test]
+    fn a_resized_pod_counts_for_the_larger_of_its_sizes() {
+        let pod = json!({"metadata": {},
+            "spec": {"containers": [{"resources": {"requests": {"cpu": "1", "memory": "9"}}}]},
+            "status": {"containerStatuses": [{"allocatedResources": {"cpu": "2", "memory": "8"}}]}});
+        let pod: PodView = serde_json::from_str(&pod.to_string()).unwrap();
+        assert_eq!((pod.needs.requests.milli_cpu, pod.needs.requests.memory), (2000, 9));
     }
 
     #[test]

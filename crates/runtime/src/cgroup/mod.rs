@@ -1,7 +1,11 @@
 //! Control groups, version 1 and 2 alike: a cgroup is one directory in each hierarchy that the machine mounts.
 
 mod devices;
+mod limits;
+mod pods;
 mod root;
+mod stats;
+mod systemd;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -11,13 +15,13 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
+pub use pods::{CgroupDriver, GroupLimits, PodCgroups};
 pub use root::{check_controllers, establish_root, is_root_of, likely_roots, recorded_root, remove_root};
+pub use stats::machine_usage;
 
-use crate::api::Resources;
 use crate::error::{Context, Result, fail};
 use crate::files::{self, configure};
 
-const CPU_PERIOD_MICROS: u64 = 100_000;
 /// How long killed processes may take to go.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The leaf of the root that holds the shims.
@@ -47,6 +51,16 @@ impl Cgroup {
         parent
     }
 
+    /// The built-in runtime's root, given a pod's cgroup. Earlier releases put that directly in the root.
+    pub fn root(&self) -> Self {
+        let mut above = self.parent();
+        let is_group = |dir: &Directory| [pods::PODS, "burstable", "besteffort"].contains(&files::file_name(&dir.path));
+        while above.0.first().is_some_and(is_group) {
+            above = above.parent();
+        }
+        above
+    }
+
     /// The directory in the version 1 hierarchy that has a controller.
     fn legacy(&self, controller: &str) -> Option<&Path> {
         self.0.iter().find(|dir| dir.controllers.iter().any(|name| name == controller)).map(|dir| &*dir.path)
@@ -61,6 +75,25 @@ impl Cgroup {
         self.legacy("memory").is_none()
     }
 
+    /// The directory that has the memory controller's files, which every usable machine has.
+    fn memory(&self) -> Option<&Path> {
+        self.legacy("memory").or(self.unified())
+    }
+
+    fn exists(&self) -> bool {
+        self.memory().is_some_and(|dir| dir.join("memory.stat").exists())
+    }
+
+    /// The way down from `ancestor` in the memory controller's hierarchy.
+    fn path_below(&self, ancestor: &Self) -> Option<&Path> {
+        self.memory()?.strip_prefix(ancestor.memory()?).ok()
+    }
+
+    fn create_all(&self) -> Result<()> {
+        let make = |dir: &Path| fs::create_dir_all(dir).context(format_args!("cannot create {}", dir.display()));
+        self.0.iter().try_for_each(|dir| make(&dir.path))
+    }
+
     pub fn create(&self) -> Result<()> {
         self.0.iter().try_for_each(|dir| match fs::create_dir(&dir.path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
@@ -72,20 +105,9 @@ impl Cgroup {
     pub fn delegate(&self) -> Result<()> {
         let Some(dir) = self.unified().filter(|_| self.is_v2()) else { return Ok(()) };
         let available = fs::read_to_string(dir.join("cgroup.controllers")).unwrap_or_default();
-        let wanted = available.split_whitespace().filter(|name| ["cpu", "memory", "pids"].contains(name));
+        let wanted =
+            available.split_whitespace().filter(|name| ["cpu", "memory", "pids", "io", "hugetlb"].contains(name));
         configure(&dir.join("cgroup.subtree_control"), &wanted.map(|name| format!("+{name} ")).collect::<String>())
-    }
-
-    pub fn limit(&self, resources: &Resources) -> Result<()> {
-        for Setting { controller, file, value, optional } in settings(resources, self.is_v2()) {
-            let Some(dir) = self.legacy(controller).or(self.unified()) else {
-                fail!("cannot set {file}: the {controller} cgroup controller is not mounted");
-            };
-            if !optional || dir.join(file).exists() {
-                configure(&dir.join(file), &value)?;
-            }
-        }
-        Ok(())
     }
 
     /// Makes running out of memory end all of a container's processes, where the kernel can.
@@ -162,80 +184,4 @@ fn remove_tree(dir: &Path) -> std::io::Result<()> {
         files::subdirectories(dir).iter().try_for_each(|child| remove_tree(child))?;
         remove()
     })
-}
-
-struct Setting {
-    controller: &'static str,
-    file: &'static str,
-    value: String,
-    /// The file is absent when the kernel does not account for swap.
-    optional: bool,
-}
-
-fn settings(resources: &Resources, v2: bool) -> Vec<Setting> {
-    let mut settings = Vec::new();
-    let mut set = |file: &'static str, value: String| {
-        let controller = file.split('.').next().unwrap_or(file);
-        settings.push(Setting { controller, file, value, optional: file.contains("sw") });
-    };
-    match resources.cpu_shares.map(|shares| shares.clamp(2, 262_144)) {
-        Some(shares) if v2 => set("cpu.weight", cpu_weight(shares).to_string()),
-        Some(shares) => set("cpu.shares", shares.to_string()),
-        None => {}
-    }
-    // The kernel's least quota is a millisecond.
-    match resources.cpu_quota_micros.map(|quota| quota.max(1_000)) {
-        Some(quota) if v2 => set("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}")),
-        Some(quota) => set("cpu.cfs_quota_us", quota.to_string()),
-        None => {}
-    }
-    match resources.memory_limit_bytes {
-        Some(limit) if v2 => {
-            set("memory.max", limit.to_string());
-            set("memory.swap.max", "0".into());
-        }
-        Some(limit) => {
-            set("memory.limit_in_bytes", limit.to_string());
-            set("memory.memsw.limit_in_bytes", limit.to_string());
-        }
-        None => {}
-    }
-    settings
-}
-
-/// The curve, quadratic in the logarithms, that maps the least, default and greatest shares (2, 1,024 and 262,144)
-/// to the least, default and greatest weights (1, 100 and 10,000).
-fn cpu_weight(shares: u64) -> u64 {
-    let log = (shares as f64).log2();
-    let exponent = (log - 1.0) * (log + 126.0) / 612.0;
-    (10f64.powf(exponent) - 1e-9).ceil() as u64
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn shares_map_to_weights() {
-        assert_eq!([2, 102, 1024, 2048, 262_144].map(cpu_weight), [1, 17, 100, 174, 10_000]);
-    }
-
-    #[test]
-    fn each_version_has_its_files() {
-        let resources = Resources {
-            cpu_shares: Some(1024),
-            cpu_quota_micros: Some(100),
-            memory_limit_bytes: Some(4096),
-            ..Default::default()
-        };
-        let written = |v2| {
-            let lines = settings(&resources, v2).into_iter().map(|s| format!("{}={}", s.file, s.value));
-            lines.collect::<Vec<_>>().join(", ")
-        };
-        assert_eq!(written(true), "cpu.weight=100, cpu.max=1000 100000, memory.max=4096, memory.swap.max=0");
-        assert_eq!(
-            written(false),
-            "cpu.shares=1024, cpu.cfs_quota_us=1000, memory.limit_in_bytes=4096, memory.memsw.limit_in_bytes=4096"
-        );
-    }
 }

@@ -3,10 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::{Cgroup, Directory, SHIMS};
+use super::{Cgroup, Directory, SHIMS, systemd};
 use crate::error::{Context, Result, fail};
 use crate::files::{self, Durability, configure};
 
@@ -19,7 +18,7 @@ const NOT_ALONE: &str = "Keelson needs a cgroup that no other process shares; st
 const SCOPE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The root's name follows the directory's inode, so a moved directory keeps its pods and a copy claims none.
-fn root_name(state_dir: &Path) -> Result<String> {
+pub fn root_name(state_dir: &Path) -> Result<String> {
     let dir = state_dir.metadata().context(format_args!("cannot read {}", state_dir.display()))?;
     Ok(format!("keelson-{:x}-{:x}", dir.dev(), dir.ino()))
 }
@@ -79,7 +78,10 @@ pub fn establish_root(state_dir: &Path, spawner: u32) -> Result<Cgroup> {
 }
 
 fn has_pods(root: &Cgroup) -> bool {
-    root.0.iter().flat_map(|dir| files::subdirectories(&dir.path)).any(|child| files::file_name(&child) != SHIMS)
+    fn holds_pod(dir: &Path) -> bool {
+        files::subdirectories(dir).iter().any(|child| files::file_name(child).starts_with("pod-") || holds_pod(child))
+    }
+    root.0.iter().any(|dir| holds_pod(&dir.path))
 }
 
 fn choose_root(name: &str, spawner: u32) -> Result<Cgroup> {
@@ -127,7 +129,6 @@ fn runs_under_systemd() -> bool {
 
 /// Has systemd make a scope around `spawner`, so that stopping Keelson's unit or logging out leaves pods running.
 fn start_scope(unit: &str, spawner: u32) -> Result<Cgroup> {
-    let manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
     let pid = spawner.to_string();
     let properties = [
         &["Description", "s", "Keelson pods"][..],
@@ -136,17 +137,15 @@ fn start_scope(unit: &str, spawner: u32) -> Result<Cgroup> {
         &["CollectMode", "s", "inactive-or-failed"],
         &["PIDs", "au", "1", &pid],
     ];
-    let mut call = Command::new("busctl");
-    call.arg("call").args(manager).args(["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail"]);
-    call.arg(properties.len().to_string()).args(properties.concat()).arg("0").stdin(Stdio::null());
+    let count = properties.len().to_string();
+    let arguments = [&["ssa(sv)a(sa(sv))", unit, "fail", &count][..], &properties.concat(), &["0"]].concat();
 
     let deadline = Instant::now() + SCOPE_TIMEOUT;
     let mut refusal = Some(String::new());
     while Instant::now() < deadline {
         // The scope of an earlier run blocks the name until systemd has seen it empty.
         if refusal.is_some() {
-            let output = call.output().context("cannot run busctl to ask systemd for a scope")?;
-            refusal = (!output.status.success()).then(|| String::from_utf8_lossy(&output.stderr).trim().to_owned());
+            refusal = systemd::call("StartTransientUnit", &arguments).err().map(|error| error.to_string());
         }
         let cgroup = cgroup_of(&pid)?;
         if cgroup.unified().is_some_and(|dir| files::file_name(dir) == unit) {
@@ -185,6 +184,26 @@ pub fn check_controllers() -> Result<()> {
         "cannot create cgroups in {}; run as root, with the cgroup file system mounted writable",
         first.path.display()
     ))
+}
+
+/// The top of each hierarchy, as far as it is mounted.
+pub fn hierarchies() -> Result<Cgroup> {
+    let mut own = cgroup_of("self")?;
+    for dir in &mut own.0 {
+        while dir.path.with_file_name("cgroup.procs").exists() {
+            dir.path.pop();
+        }
+    }
+    Ok(own)
+}
+
+/// A place that has one path in every hierarchy, as CRI requires. It is our own memory cgroup where that may have
+/// children with limits and outlives us, so that a limit on Keelson covers its pods, and otherwise the top.
+pub fn shared_base() -> Result<Cgroup> {
+    let (own, top) = (cgroup_of("self")?, hierarchies()?);
+    let may_nest = !own.is_v2() && !runs_under_systemd();
+    let path = own.path_below(&top).and_then(Path::to_str).filter(|path| may_nest && !path.is_empty());
+    Ok(path.map_or_else(|| top.clone(), |path| top.child(path)))
 }
 
 fn cgroup_of(process: &str) -> Result<Cgroup> {
