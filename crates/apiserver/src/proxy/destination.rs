@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::exchange::Fault;
-use super::kubelet::{self, Paths};
+use super::kubelet::{self, Errand};
 use crate::NodeStream;
 use crate::call::Call;
 use crate::registry::Registry;
@@ -94,7 +94,7 @@ impl Destination {
 
     pub async fn dial(&self, call: &Call<'_>) -> Result<Box<dyn NodeStream>, Fault> {
         let (address, tls) = match self {
-            Self::Kubelet(node) => return kubelet::dial(call.server, node, Paths::Any).await,
+            Self::Kubelet(node) => return kubelet::dial(call.server, node, Errand::Proxy).await,
             Self::Socket { address, tls } => (address.0, *tls),
         };
         let connect = async {

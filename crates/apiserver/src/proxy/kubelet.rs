@@ -28,6 +28,7 @@ const ADDRESS_TYPES: [&str; 5] = ["InternalIP", "ExternalIP", "Hostname", "Inter
 #[derive(Clone)]
 pub struct KubeletAccess {
     tls: Arc<ClientConfig>,
+    unverified: Arc<ClientConfig>,
     address_types: Arc<[String]>,
 }
 
@@ -35,13 +36,14 @@ impl KubeletAccess {
     /// Shows `identity` to kubelets. Their own certificates are checked only if there is a PEM `authority`, since
     /// most kubelets sign theirs themselves.
     pub fn new(identity: &Identity, authority: Option<&str>) -> Result<Self, PkiError> {
-        let mut tls = Arc::unwrap_or_clone(match authority {
-            Some(authority) => keelson_pki::client_config(authority, Some(identity))?,
-            None => keelson_pki::unverified_client_config_as(identity)?,
-        });
-        // Only HTTP/1.1 can switch protocols.
-        tls.alpn_protocols = vec![b"http/1.1".to_vec()];
-        Ok(Self { tls: Arc::new(tls), address_types: ADDRESS_TYPES.map(str::to_owned).into() })
+        // It offers no protocol, which leaves HTTP/1.1, the only one that can be upgraded.
+        let unverified = keelson_pki::unverified_client_config_as(identity)?;
+        let mut tls = unverified.clone();
+        if let Some(authority) = authority {
+            tls = keelson_pki::client_config(authority, Some(identity))?;
+            Arc::make_mut(&mut tls).alpn_protocols.clear();
+        }
+        Ok(Self { tls, unverified, address_types: ADDRESS_TYPES.map(str::to_owned).into() })
     }
 
     /// Which of a node's addresses to use, best first.
@@ -50,48 +52,51 @@ impl KubeletAccess {
         Self { address_types: types.into(), ..self }
     }
 
-    async fn dial(&self, node: &Value, paths: Paths) -> Result<Box<dyn NodeStream>, Fault> {
+    async fn dial(&self, node: &Value, errand: Errand) -> Result<Box<dyn NodeStream>, Fault> {
         let no_address = || format!("no preferred addresses found; known addresses: {}", node.at("status.addresses"));
         let host = preferred_address(node, &self.address_types).ok_or_else(no_address)?;
         let found = tokio::net::lookup_host((host, port(node))).await?;
-        let addresses: Vec<SocketAddr> = found.filter(|address| paths.may_reach(address.ip())).collect();
+        let addresses: Vec<SocketAddr> = found.filter(|address| errand.may_reach(address.ip())).collect();
         if addresses.is_empty() {
             return Err("address not allowed".into());
         }
         let socket = TcpStream::connect(&addresses[..]).await?;
         socket.set_nodelay(true)?;
-        Ok(Box::new(TlsConnector::from(self.tls.clone()).connect(host.to_owned().try_into()?, socket).await?))
+        let tls = if errand == Errand::UnverifiedLog { &self.unverified } else { &self.tls };
+        Ok(Box::new(TlsConnector::from(tls.clone()).connect(host.to_owned().try_into()?, socket).await?))
     }
 }
 
-/// Who chooses the path of the request.
+/// What a connection is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Paths {
-    /// The server does: logs and streams.
+pub enum Errand {
+    /// A path that the server chooses: logs, streams and usage.
     Fixed,
-    /// The client does, through `nodes/proxy`.
-    Any,
+    /// A log whose reader has asked not to check the kubelet's certificate, which may have expired.
+    UnverifiedLog,
+    /// Any path of a client's, through `nodes/proxy`.
+    Proxy,
 }
 
-impl Paths {
+impl Errand {
     /// A kubelet may share the server's machine, but a client must not reach whatever else listens on its loopback.
     fn may_reach(self, ip: IpAddr) -> bool {
-        is_routable(ip) || (self == Self::Fixed && ip.is_loopback())
+        is_routable(ip) || (self != Self::Proxy && ip.is_loopback())
     }
 }
 
 /// A connection on which the kubelet of the node called `name` speaks HTTP/1.1, and knows who we are.
-pub async fn dial(server: &Shared, name: &str, paths: Paths) -> Result<Box<dyn NodeStream>, Fault> {
+pub async fn dial(server: &Shared, name: &str, errand: Errand) -> Result<Box<dyn NodeStream>, Fault> {
     let nodes = &server.config.nodes;
     let Some(access) = nodes.remote(name)? else { return Ok(nodes.dial(name).await?) };
     let node = server.registry.get("nodes", "", name).ok_or_else(|| format!("nodes {name:?} not found"))?;
-    tokio::time::timeout(DIAL_DEADLINE, access.dial(&node, paths)).await?
+    tokio::time::timeout(DIAL_DEADLINE, access.dial(&node, errand)).await?
 }
 
 /// The body of a successful GET of one of the server's own choosing.
 pub async fn read_kubelet(server: &Shared, node: &str, path_and_query: &str) -> Result<Bytes, Fault> {
     let request = http::Request::get(path_and_query).header(HOST, node).body(body::full(Bytes::new()))?;
-    let (head, body) = exchange::send(dial(server, node, Paths::Fixed).await?, request).await?.into_parts();
+    let (head, body) = exchange::send(dial(server, node, Errand::Fixed).await?, request).await?.into_parts();
     let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes();
     if !head.status.is_success() {
         return Err(format!("node {node} answered {}: {}", head.status, String::from_utf8_lossy(&body).trim()).into());
@@ -133,7 +138,7 @@ mod tests {
     fn loopback_is_for_logs_and_streams_only() {
         for (ip, fixed, any) in [("192.0.2.1", true, true), ("127.0.0.1", true, false), ("169.254.1.2", false, false)] {
             let ip = ip.parse().unwrap();
-            assert_eq!((Paths::Fixed.may_reach(ip), Paths::Any.may_reach(ip)), (fixed, any), "{ip}");
+            assert_eq!((Errand::Fixed.may_reach(ip), Errand::Proxy.may_reach(ip)), (fixed, any), "{ip}");
         }
     }
 }

@@ -14,7 +14,7 @@ use keelson_primitives::{FieldErrors, JsonExt, Status, time};
 use serde_json::Value;
 
 use super::exchange;
-use super::kubelet::{self, Paths};
+use super::kubelet::{self, Errand};
 use super::translate::Translation;
 use crate::call::Call;
 use crate::wire::body::{self, Response};
@@ -143,11 +143,13 @@ async fn ask_node(
     headers: HeaderMap,
 ) -> Result<http::Response<Incoming>, Status> {
     let node = pod.str_at("spec.nodeName");
+    let is_unverified = call.target.subresource == "log" && call.query.flag("insecureSkipTLSVerifyBackend");
+    let errand = if is_unverified { Errand::UnverifiedLog } else { Errand::Fixed };
     let exchange = async {
         let mut request =
             http::Request::builder().method(method).uri(path).header(HOST, node).body(body::full(Bytes::new()))?;
         request.headers_mut().extend(headers);
-        exchange::send(kubelet::dial(call.server, node, Paths::Fixed).await?, request).await
+        exchange::send(kubelet::dial(call.server, node, errand).await?, request).await
     };
     exchange.await.map_err(|error| Status::unavailable(format!("error dialing backend on node {node}: {error}")))
 }

@@ -3,11 +3,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+
+use super::rotation;
 
 const CHUNK_BYTES: usize = 32 << 10;
 
@@ -28,15 +29,25 @@ pub struct Reader {
     /// A record whose end has not been written yet.
     record: Vec<u8>,
     mid_line: bool,
+    /// The log's path, if reading goes on into newer files.
+    followed: Option<PathBuf>,
+    /// The file to go on with, once the rest of this one has been read.
+    successor: Option<File>,
 }
 
 impl Reader {
     pub fn open(path: &Path, selection: Selection) -> io::Result<Self> {
-        let mut file = File::open(path)?;
+        let mut file = rotation::open_newest(path)?;
         if let Some(lines) = selection.tail_lines {
             file.seek(SeekFrom::Start(tail_offset(&file, lines)?))?;
         }
-        Ok(Self { file: BufReader::with_capacity(CHUNK_BYTES, file), selection, record: Vec::new(), mid_line: false })
+        let file = BufReader::with_capacity(CHUNK_BYTES, file);
+        Ok(Self { file, selection, record: Vec::new(), mid_line: false, followed: None, successor: None })
+    }
+
+    /// Has the reader go on into newer files whenever the log at `path` is rotated.
+    pub fn follow(&mut self, path: PathBuf) {
+        self.followed = Some(path);
     }
 
     /// Whether the byte limit has been reached.
@@ -49,17 +60,32 @@ impl Reader {
         let mut text = Vec::new();
         while text.len() < CHUNK_BYTES && !self.is_exhausted() {
             self.file.read_until(b'\n', &mut self.record)?;
-            if !self.record.ends_with(b"\n") {
+            if self.record.ends_with(b"\n") {
+                self.show(&mut text);
+                self.record.clear();
+            } else if !self.turn_to_successor()? {
                 break;
             }
-            self.show(&mut text);
-            self.record.clear();
         }
         if let Some(left) = &mut self.selection.limit_bytes {
             text.truncate(usize::try_from(*left).unwrap_or(usize::MAX));
             *left -= text.len() as u64;
         }
         Ok((!text.is_empty()).then_some(text))
+    }
+
+    /// At the end of a file, says whether there is more to read. The file may have grown before its successor was
+    /// made, so its end counts only when it is met a second time.
+    fn turn_to_successor(&mut self) -> io::Result<bool> {
+        if let Some(successor) = self.successor.take() {
+            self.file = BufReader::with_capacity(CHUNK_BYTES, successor);
+            self.record.clear();
+            return Ok(true);
+        }
+        if let Some(path) = &self.followed {
+            self.successor = rotation::successor(path, self.file.get_ref())?;
+        }
+        Ok(self.successor.is_some())
     }
 
     /// Adds the record to `text`, unless it is damaged or not selected.
@@ -80,12 +106,6 @@ impl Reader {
         self.mid_line = tag.starts_with(b"P");
         text.extend((!self.mid_line).then_some(b'\n'));
         Some(())
-    }
-}
-
-impl AsFd for Reader {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.get_ref().as_fd()
     }
 }
 
@@ -152,5 +172,39 @@ mod tests {
         assert_eq!(drain(&mut reader).matches("filler").count(), 1495);
         writeln!(file, "ished").unwrap();
         assert_eq!(drain(&mut reader), "unfinished\n");
+    }
+
+    #[test]
+    fn a_follower_reads_every_rotated_file_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, rotated) =
+            (folder.path().join("0.log"), |second: u8| folder.path().join(format!("0.log.20260101-00000{second}")));
+        let write = |text: &str| {
+            let mut file = File::options().append(true).create(true).open(&path).unwrap();
+            writeln!(file, "2026-01-01T00:00:00Z stdout F {text}").unwrap();
+        };
+        let rotate = |second| std::fs::rename(&path, rotated(second)).unwrap();
+        write("before");
+        rotate(1);
+        write("a");
+        let mut reader = Reader::open(&path, Selection::default()).unwrap();
+        reader.follow(path.clone());
+        assert_eq!(drain(&mut reader), "a\n");
+
+        write("b");
+        rotate(2);
+        write("c");
+        rotate(3);
+        write("d");
+        assert_eq!(drain(&mut reader), "b\nc\nd\n");
+
+        rotate(4);
+        assert_eq!(drain(&mut reader), "", "there is no new file yet");
+        assert_eq!(drain(&mut Reader::open(&path, Selection::default()).unwrap()), "d\n");
+        write("e");
+        rotate(5);
+        write("f");
+        (1..=4).for_each(|second| std::fs::remove_file(rotated(second)).unwrap());
+        assert_eq!(drain(&mut reader), "e\nf\n", "the reader's own file has been deleted");
     }
 }

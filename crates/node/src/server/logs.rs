@@ -1,21 +1,19 @@
 //! `GET /containerLogs/NAMESPACE/POD/CONTAINER`.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use http::Response;
-use http::header::{CONTENT_TYPE, HeaderValue};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
 use jiff::{SignedDuration, Timestamp};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
 use super::log_file::{Reader, Selection};
-use super::{Body, Failure, Query};
+use super::messages::{self, Body, Failure, Query};
 use crate::context::{Context, blocking};
 use crate::pod::status::ContainerStatus;
 use crate::worker::Snapshot;
@@ -39,19 +37,15 @@ pub async fn serve(
         None => return Err(unavailable(&why_absent(container))),
     };
     let (path, selection) = (context.pod_dir(&pod.metadata.uid).log(name, attempt), selection(query)?);
-    let reader = blocking(move || Reader::open(&path, selection)).await;
-    let reader = reader.map_err(|error| unavailable(&format!("has no readable log: {error}")))?;
-    let follower = (query.flag("follow") && attempt == container.restart_count).then(|| Follower {
-        writes: watch_writes(&reader).ok(),
-        snapshots,
-        name: name.to_owned(),
-        attempt,
+    let file = path.clone();
+    let reader = blocking(move || Reader::open(&file, selection)).await;
+    let mut reader = reader.map_err(|error| unavailable(&format!("has no readable log: {error}")))?;
+    let follower = (query.flag("follow") && attempt == container.restart_count).then(|| {
+        let writes = path.parent().and_then(|folder| watch_writes(folder).ok());
+        reader.follow(path);
+        Follower { writes, snapshots, name: name.to_owned(), attempt }
     });
-    let frames =
-        futures_util::stream::try_unfold((reader, follower), next_chunk).map_ok(|text| Frame::data(text.into()));
-    let mut response = Response::new(StreamBody::new(frames).boxed_unsync());
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
-    Ok(response)
+    Ok(messages::streamed_text(futures_util::stream::try_unfold((reader, follower), next_chunk).map_ok(Into::into)))
 }
 
 /// The attempt whose log is meant. While a container waits for a restart, its latest run is also its previous one.
@@ -134,9 +128,10 @@ impl Follower {
     }
 }
 
-fn watch_writes(file: &impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
+/// The folder is watched rather than the file, so that rotation changes nothing.
+fn watch_writes(folder: &Path) -> io::Result<AsyncFd<OwnedFd>> {
     let writes = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-    inotify::add_watch(&writes, format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()), WatchFlags::MODIFY)?;
+    inotify::add_watch(&writes, folder, WatchFlags::MODIFY | WatchFlags::CREATE)?;
     // SAFETY: an `OwnedFd` stays open, and stays the same descriptor, until it is dropped.
     Ok(unsafe { AsyncFd::register(writes) }?)
 }

@@ -1,27 +1,33 @@
 //! The kubelet API, on upstream's routes.
 
-mod exec;
+mod access;
+mod listener;
 pub mod log_file;
 mod logs;
+mod messages;
+mod reports;
+mod rotation;
+mod streams;
+mod system_logs;
 
 use std::convert::Infallible;
-use std::io;
-use std::str::FromStr;
+use std::path::Path;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
 
+pub use self::listener::{ApiSettings, ListenError, listen};
+use self::messages::{Body, Failure, Query, segments};
 use crate::context::{Connection, Context};
+use crate::stats;
 use crate::worker::Snapshot;
 
-type Body = UnsyncBoxBody<Bytes, io::Error>;
+const SYSTEM_LOGS: &str = "/var/log";
 
+/// Serves a peer that needs no checking: the API server in this process.
 pub async fn serve(context: Arc<Context>, io: Box<dyn Connection>) {
     let service = hyper::service::service_fn(move |request| {
         let context = context.clone();
@@ -35,63 +41,57 @@ pub async fn serve(context: Arc<Context>, io: Box<dyn Connection>) {
 
 async fn route(context: &Context, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
     let (uri, method) = (request.uri().clone(), request.method().clone());
-    let query = Query(form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect());
-    match (method, &uri.path().split('/').skip(1).collect::<Vec<_>>()[..]) {
-        (Method::GET, ["healthz"]) => Ok(Response::new(text("ok".to_owned()))),
-        (Method::GET, ["containerLogs", namespace, pod, container]) => {
-            logs::serve(context, find(context, namespace, pod)?, container, &query).await
+    let (path, query) = (segments(uri.path()), Query::of(&uri));
+    let snapshot = |namespace, name, uid| find(context, namespace, name, uid).map(|pod| pod.borrow().clone());
+    match (&method, &path[..]) {
+        (&Method::GET, ["healthz"] | ["healthz", "ping"]) => Ok(messages::text("ok")),
+        (&Method::GET, ["configz"]) => Ok(messages::json(&reports::configuration(context))),
+        (&Method::GET, ["pods"]) => Ok(messages::json(&reports::pods(context))),
+        (&Method::GET, ["runningpods"]) => Ok(messages::json(&reports::running_pods(context).await?)),
+        (&Method::GET, ["metrics"]) => Ok(messages::metrics(reports::metrics(context).await?)),
+        (&Method::GET, ["metrics", "resource"]) => {
+            stats::resource_metrics(context).await.map(messages::metrics).map_err(Failure::internal)
         }
-        (Method::GET | Method::POST, ["exec", namespace, pod, container]) => {
-            let snapshot = find(context, namespace, pod)?.borrow().clone();
-            exec::serve(context, &snapshot, container, &query, request)
+        (&Method::GET, ["metrics", "cadvisor"]) => {
+            stats::cadvisor_metrics(context).await.map(messages::metrics).map_err(Failure::internal)
         }
-        (method, _) => Err(Failure::not_found(format!("this node does not serve {method} {}", uri.path()))),
+        (&Method::GET | &Method::POST, ["stats", "summary"]) => {
+            let summary = stats::summary(context, query.flag("only_cpu_and_memory")).await;
+            Ok(messages::json(&summary.map_err(Failure::internal)?))
+        }
+        (&Method::GET, ["logs", below @ ..]) => system_logs::serve(Path::new(SYSTEM_LOGS), below, &query).await,
+        (&Method::GET, ["containerLogs", namespace, pod, container]) => {
+            logs::serve(context, find(context, namespace, pod, None)?, container, &query).await
+        }
+        (&Method::GET | &Method::POST, ["exec", namespace, pod, uid @ .., container]) if uid.len() < 2 => {
+            streams::exec(context, &snapshot(namespace, pod, uid.first())?, container, &query, request)
+        }
+        (&Method::GET | &Method::POST, ["attach", namespace, pod, uid @ .., container]) if uid.len() < 2 => {
+            streams::attach(context, &snapshot(namespace, pod, uid.first())?, container, &query, request)
+        }
+        (&Method::GET | &Method::POST, ["portForward", namespace, pod, uid @ ..]) if uid.len() < 2 => {
+            streams::port_forward(context, &snapshot(namespace, pod, uid.first())?, &query, request)
+        }
+        (&Method::POST, ["run", namespace, pod, uid @ .., container]) if uid.len() < 2 => {
+            streams::run(context, &snapshot(namespace, pod, uid.first())?, container, &query).await
+        }
+        _ => Err(Failure(StatusCode::NOT_FOUND, format!("this node does not serve {method} {}", uri.path()))),
     }
 }
 
-fn find(context: &Context, namespace: &str, name: &str) -> Result<watch::Receiver<Snapshot>, Failure> {
-    let named =
-        |snapshot: &Snapshot| snapshot.pod.metadata.name == name && snapshot.pod.metadata.namespace == namespace;
+/// A pod that is still ending may share its name with its successor, which is the one that is meant.
+fn find(
+    context: &Context,
+    namespace: &str,
+    name: &str,
+    uid: Option<&&str>,
+) -> Result<watch::Receiver<Snapshot>, Failure> {
+    let is_meant = |snapshot: &Snapshot| {
+        let metadata = &snapshot.pod.metadata;
+        metadata.name == name && metadata.namespace == namespace && uid.is_none_or(|uid| metadata.uid == *uid)
+    };
     let workers = context.workers.lock();
-    let found = workers.values().map(|worker| &worker.snapshot).find(|snapshot| named(&snapshot.borrow()));
+    let found = workers.values().map(|worker| &worker.snapshot).filter(|snapshot| is_meant(&snapshot.borrow()));
+    let found = found.min_by_key(|snapshot| snapshot.borrow().pod.is_deleted());
     found.cloned().ok_or_else(|| Failure::not_found(format!("pod {name:?} does not exist")))
-}
-
-fn text(text: String) -> Body {
-    Full::from(text).map_err(|never| match never {}).boxed_unsync()
-}
-
-struct Failure(StatusCode, String);
-
-impl Failure {
-    fn bad_request(message: String) -> Self {
-        Self(StatusCode::BAD_REQUEST, message)
-    }
-
-    fn not_found(message: String) -> Self {
-        Self(StatusCode::NOT_FOUND, message)
-    }
-
-    fn into_response(self) -> Response<Body> {
-        let mut response = Response::new(text(self.1));
-        *response.status_mut() = self.0;
-        response
-    }
-}
-
-struct Query(Vec<(String, String)>);
-
-impl Query {
-    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| &**value)
-    }
-
-    fn flag(&self, name: &str) -> bool {
-        self.all(name).any(|value| value == "1" || value.eq_ignore_ascii_case("true"))
-    }
-
-    fn parse<T: FromStr>(&self, name: &str) -> Result<Option<T>, Failure> {
-        let parse = |value: &str| value.parse().map_err(|_| Failure::bad_request(format!("invalid {name}: {value:?}")));
-        self.all(name).next().map(parse).transpose()
-    }
 }
