@@ -147,7 +147,8 @@ fn layout(resource: &Resource, all: &[Resource]) -> Layout {
             fields.push(SelectableField { name: field.name.to_owned(), paths, absent: field.absent.to_owned() });
         }
     }
-    let layout = Layout::builtin(resource.group, resource.plural).with_fields(fields);
+    let first = all.iter().find(|other| other.plural == resource.plural).unwrap_or(resource);
+    let layout = Layout::builtin(first.group, first.plural).with_fields(fields);
     match INDEXED_FIELDS.iter().find(|(plural, _)| *plural == resource.plural) {
         Some((_, field)) => layout.indexed_by(field),
         None => layout,
