@@ -8,18 +8,20 @@ use std::path::Path;
 use crate::error::{Context, Result};
 use crate::files::configure;
 
-/// Character devices by major and minor number: null, zero, full, random, urandom, tty, ptmx and pts/*.
+/// Character devices by major and minor number: null, zero, full, random, urandom, tty, ptmx, pts/* and, as under
+/// runc, net/tun, which VPN images make for themselves and which does nothing without `CAP_NET_ADMIN`.
 /// Making a node for any device is allowed too; opening it is not.
-const ALLOWED: [(i32, Option<i32>); 8] =
-    [(1, Some(3)), (1, Some(5)), (1, Some(7)), (1, Some(8)), (1, Some(9)), (5, Some(0)), (5, Some(2)), (136, None)];
+#[rustfmt::skip]
+const ALLOWED: [(i32, Option<i32>); 9] = [
+    (1, Some(3)), (1, Some(5)), (1, Some(7)), (1, Some(8)), (1, Some(9)), (5, Some(0)), (5, Some(2)), (136, None),
+    (10, Some(200)),
+];
 
 pub fn restrict_v1(dir: &Path) -> Result<()> {
     configure(&dir.join("devices.deny"), "a")?;
     let allow = dir.join("devices.allow");
-    for (major, minor) in ALLOWED {
-        configure(&allow, &format!("c {major}:{} rwm", minor.map_or("*".into(), |minor| minor.to_string())))?;
-    }
-    for rule in ["c *:* m", "b *:* m"] {
+    let open = ALLOWED.map(|(major, minor)| format!("c {major}:{} rwm", minor.map_or("*".into(), |n| n.to_string())));
+    for rule in open.iter().map(String::as_str).chain(["c *:* m", "b *:* m"]) {
         match crate::files::set(&allow, rule) {
             // The node itself is denied these, so its containers are too.
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => {}

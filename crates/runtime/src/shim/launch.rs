@@ -68,6 +68,12 @@ pub fn start(container_dir: &Path, spec: &Spec, streams: Streams, pid_owner: Opt
             launch.continue_in_child(later)?;
         }
         rootfs::enter(&spec.filesystem, has_users)?;
+        if spec.tty {
+            let terminal = launch.open_terminal()?;
+            if spec.filesystem.devices.is_some() {
+                rootfs::mount_console(&terminal).context("cannot mount /dev/console")?;
+            }
+        }
         launch.run(&spec.process.args, spec.tty)
     })
 }
@@ -81,6 +87,7 @@ pub fn exec(spec: &Spec, init: Pid, command: &[String], tty: bool, streams: Stre
         user_namespace.map(|namespace| users::enter(&namespace)).transpose()?;
         // Only a child enters the pid namespace, so the container never sees a process that holds the host's root.
         launch.continue_in_child(0)?;
+        tty.then(|| launch.open_terminal()).transpose()?;
         launch.run(command, tty)
     })
 }
@@ -144,13 +151,18 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
+    /// Starts a session, with a new terminal as its standard streams.
+    fn open_terminal(&self) -> Result<OwnedFd> {
+        rustix::process::setsid().context("cannot start a session")?;
+        open_terminal(self.spec.process.user.uid, self.report).context("cannot open a terminal")
+    }
+
     /// Becomes the command.
     fn run(self, args: &[String], tty: bool) -> Result<Infallible> {
         let spec = &self.spec.process;
         let Some(program) = args.first() else { fail!("no command specified") };
-        rustix::process::setsid().context("cannot start a session")?;
-        if tty {
-            open_terminal(spec.user.uid, self.report).context("cannot open a terminal")?;
+        if !tty {
+            rustix::process::setsid().context("cannot start a session")?;
         }
         // A path through /proc/self/fd must not lead to anything of the host's.
         process::close_from(if self.agent.is_some() { 5 } else { 4 });
@@ -188,7 +200,7 @@ fn find_program(program: &str, spec: &Process) -> Result<PathBuf> {
 }
 
 /// Takes a terminal from the container's own devpts, so that it has a name there.
-fn open_terminal(uid: u32, report: BorrowedFd) -> io::Result<()> {
+fn open_terminal(uid: u32, report: BorrowedFd) -> io::Result<OwnedFd> {
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let master = rustix::fs::open("/dev/pts/ptmx", flags, Mode::empty())?;
     rustix::pty::unlockpt(&master)?;
@@ -197,5 +209,6 @@ fn open_terminal(uid: u32, report: BorrowedFd) -> io::Result<()> {
     rustix::fs::fchown(&terminal, Some(Uid::from_raw(uid)), None)?;
     rustix::process::ioctl_tiocsctty(&terminal)?;
     process::connect_streams([Some(terminal.as_fd()); 3])?;
-    protocol::send(report, &Report::Terminal, &[master.as_fd()])
+    protocol::send(report, &Report::Terminal, &[master.as_fd()])?;
+    Ok(terminal)
 }

@@ -45,12 +45,12 @@ pub fn build(dir: &Path, filesystem: &Filesystem, working_dir: &Path, range: Opt
         let step = format_args!("cannot mount {} at {}", point.source.display(), point.target.display());
         make_tree(point, ownership).context(step)
     };
-    // Mounting the root stops propagation to the host, so those that need it are copied first.
-    let shared = points().map(|point| point.shared.then(|| make(point)).transpose());
-    let shared = shared.collect::<Result<Vec<_>>>()?;
+    // Mounting the root stops propagation to the host and covers the layers, so the host's files are bound first.
+    let binds = points().map(|point| (point.kind == "bind").then(|| make(point)).transpose());
+    let binds = binds.collect::<Result<Vec<_>>>()?;
     let root = overlay::mount_root(dir, &filesystem.layers, ownership)?;
     range.map(users::create_files_as_root).transpose()?;
-    let trees = points().zip(shared).map(|(point, made)| Ok((point, made.map_or_else(|| make(point), Ok)?)));
+    let trees = points().zip(binds).map(|(point, made)| Ok((point, made.map_or_else(|| make(point), Ok)?)));
     let trees = trees.collect::<Result<Vec<_>>>()?;
 
     within(&root, || {
@@ -106,6 +106,11 @@ pub fn enter(filesystem: &Filesystem, inherited: bool) -> Result<()> {
         mask.and_then(|mask| mask.attach(path)).context(format_args!("cannot mask {}", path.display()))?;
     }
     Ok(())
+}
+
+/// Shows a terminal as `/dev/console`, where init systems write.
+pub fn mount_console(terminal: &OwnedFd) -> io::Result<()> {
+    attach(&Tree::copy_open(terminal)?, "/dev/console".as_ref())
 }
 
 fn make_tree(point: &MountPoint, ownership: Ownership) -> io::Result<Tree> {

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use parking_lot::Mutex;
-use rustix::fs::XattrFlags;
+use rustix::fs::{Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
 
 use crate::api::{SeLinux, Security};
@@ -92,13 +92,14 @@ pub fn relabel(path: &Path, label: &str) -> Result<()> {
     if SYSTEM_DIRS.split(' ').any(|system| path == Path::new(system)) {
         fail!("{} belongs to the system, and cannot be given a container's SELinux label", path.display());
     }
-    let opened = fs::File::open(path).and_then(|file| relabel_open(&file, label));
-    opened.context(format_args!("cannot give {} the SELinux label {label}", path.display()))
+    let opened = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(io::Error::from);
+    opened
+        .and_then(|file| relabel_open(&file.into(), label))
+        .context(format_args!("cannot give {} the SELinux label {label}", path.display()))
 }
 
 /// Goes by descriptors, because the pod's other containers can swap a directory for a link meanwhile.
 fn relabel_open(file: &fs::File, label: &str) -> io::Result<()> {
-    use rustix::fs::{Mode, OFlags};
     let path = files::fd_path(file);
     match rustix::fs::setxattr(&path, "security.selinux", label.as_bytes(), XattrFlags::empty()) {
         Ok(()) | Err(Errno::NOTSUP | Errno::ROFS) => {}

@@ -1,11 +1,17 @@
 //! What a container can see and do, asked from inside it.
 
+mod filters;
+mod mounts;
+mod users;
+
 use std::fs;
 use std::path::Path;
 
 use keelson_runtime::*;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::thread::CapabilitySet;
 
+pub use self::{filters::*, mounts::*, users::*};
 use crate::fixture::*;
 
 fn is_cgroup_v2() -> bool {
@@ -59,6 +65,12 @@ pub async fn defaults_confine(node: &mut Node) {
     assert_eq!(output, ["1", "", "", "stat /new: NotFound"]);
     assert_eq!(node.output_in(&sandbox, node.config(&["become 65534", "touch /dev/stdout"])).await, ["touched"]);
 
+    // Without CAP_SYS_RESOURCE the score stays the node's own, and the container starts all the same.
+    let critical = ContainerConfig { oom_score_adj: -997, ..node.config(&["cat /proc/self/oom_score_adj"]) };
+    let may_lower = rustix::thread::capabilities(None).unwrap().effective.contains(CapabilitySet::SYS_RESOURCE);
+    let own = fs::read_to_string("/proc/self/oom_score_adj").unwrap();
+    assert_eq!(node.output_in(&sandbox, critical).await, [if may_lower { "-997" } else { own.trim() }]);
+
     // This is what /proc/self/exe leads to while a process is on its way into a container.
     let executable = fs::File::open(format!("/proc/{}/exe", shim(&sandbox))).unwrap();
     assert!(rustix::fs::fstatvfs(&executable).unwrap().f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY));
@@ -92,6 +104,11 @@ pub async fn the_security_context_is_applied(node: &mut Node) {
     let table = [("status CapEff", &*own), ("open /proc/sys/kernel/hostname", ""), ("open /sys/class/net/lo/mtu", "")];
     let mut config = node.config(&steps(&table));
     config.security.privileged = true;
+    assert_eq!(node.output(config).await, expected(&table));
+
+    let table = [("open /proc/sys/kernel/hostname", ""), ("open /sys/class/net/lo/mtu", "!ReadOnlyFilesystem")];
+    let mut config = node.config(&steps(&table));
+    config.security.unmasked_proc = true;
     assert_eq!(node.output(config).await, expected(&table));
 }
 
@@ -195,6 +212,7 @@ pub async fn devices_are_filtered_in_the_unified_hierarchy(node: &mut Node) {
         ("open /dev/made", "!PermissionDenied"),
         ("open /dev/zero", ""),
         ("open /dev/urandom", ""),
+        ("open /dev/console", ""),
     ];
     assert_eq!(node.output(ContainerConfig { tty: true, ..node.config(&steps(&table)) }).await, expected(&table));
 }

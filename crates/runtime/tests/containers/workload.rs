@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::ExitCode;
 
 use rustix::fs::{CWD, FileType, Mode};
+use rustix::mount::MountFlags;
 
 pub fn act(steps: &[String]) -> ExitCode {
     for step in steps {
@@ -60,6 +61,18 @@ fn perform(verb: &str, argument: &str) -> io::Result<()> {
         // A number that no driver has, so the device filter is all that an open can reach.
         "mknod" => {
             rustix::fs::mknodat(CWD, argument, FileType::CharacterDevice, Mode::RWXU, rustix::fs::makedev(60, 0))?
+        }
+        "owner" => println!("{}:{}", fs::metadata(argument)?.uid(), fs::metadata(argument)?.gid()),
+        "words" => println!("{}", Vec::from_iter(fs::read_to_string(argument)?.split_whitespace()).join(" ")),
+        "mount" => rustix::mount::mount("tmpfs", argument, "tmpfs", MountFlags::empty(), None)?,
+        "remount" => rustix::mount::mount_remount(argument, MountFlags::BIND, "")?,
+        // A system call's number and its first argument, which is not an address.
+        "call" => {
+            let numbers: Vec<libc::c_long> = argument.split(' ').map(|number| number.parse().unwrap()).collect();
+            // SAFETY: the tests name calls that take no memory, or none that is valid.
+            if unsafe { libc::syscall(numbers[0], numbers[1], 0usize, 0usize) } == -1 {
+                return Err(io::Error::last_os_error());
+            }
         }
         "allocate" => drop(std::hint::black_box(vec![1u8; argument.parse::<usize>().unwrap() << 20])),
         "become" => rustix::thread::set_thread_uid(rustix::fs::Uid::from_raw(argument.parse().unwrap()))?,
