@@ -1,13 +1,14 @@
 //! The first process of a PID namespace that a pod's containers share. It does nothing but reap orphans.
 //!
-//! A container with `CAP_SYS_PTRACE` can take it over, so it holds nothing: no file, mount or privilege.
+//! A container with `CAP_SYS_PTRACE` can take it over, so it holds nothing: no file, mount or privilege, and few system calls.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::event::EventfdFlags;
 use rustix::fs::{Gid, Uid};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::{DumpableBehavior, Pid};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{SecureComputingMode, UnshareFlags};
 
 use super::child::Child;
 use super::launch::Report;
@@ -88,6 +89,13 @@ fn reap() -> ! {
     process::reset_signals();
     process::ignore(libc::SIGCHLD);
     process::close_from(0);
+    // Strict mode leaves no system call but reading, writing and exiting. Under another filter it is refused.
+    if let Ok(never) = rustix::event::eventfd(0, EventfdFlags::empty()) {
+        let _ = rustix::thread::set_secure_computing_mode(SecureComputingMode::Strict);
+        loop {
+            let _ = rustix::io::read(&never, &mut [0; 8]);
+        }
+    }
     loop {
         rustix::event::pause();
     }

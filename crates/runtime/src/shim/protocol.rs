@@ -191,3 +191,35 @@ fn receive_bytes(socket: BorrowedFd) -> io::Result<Option<(Vec<u8>, Vec<OwnedFd>
     }
     Ok(Some((bytes, descriptors)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn understands<T: DeserializeOwned>(messages: &[&str]) {
+        for message in messages {
+            assert_eq!(serde_json::from_str::<T>(message).err().map(|error| error.to_string()), None, "{message}");
+        }
+    }
+
+    #[test]
+    fn what_version_1_wrote_is_still_understood() {
+        understands::<Request>(&[
+            r#""Watch""#,
+            r#"{"Start":{"container":"a"}}"#,
+            r#"{"Signal":{"container":"a","signal":15}}"#,
+            r#"{"Exec":{"container":"a","command":["ls"],"tty":false}}"#,
+            r#""Shutdown""#,
+        ]);
+        understands::<Reply>(&[
+            r#"{"Ready":{"version":1,"pid":2}}"#,
+            r#"{"Progress":{"container":"a","progress":{"started_at":"2026-01-02T03:04:05Z","exit":null}}}"#,
+            r#""Launched""#,
+            r#"{"Exited":{"code":1}}"#,
+            r#""Done""#,
+            r#"{"Failed":{"message":"why"}}"#,
+        ]);
+        understands::<SandboxRecord>(&[r#"{"config":{"hostname":"a","pid":"Host","resources":{"cpu_shares":2}},
+            "created_at":"2026-01-02T03:04:05Z","cgroup":[{"path":"/a","controllers":[]}]}"#]);
+    }
+}

@@ -43,6 +43,34 @@ pub async fn a_pod_can_share_its_processes(node: &mut Node) {
     eventually(|| !pids.iter().copied().any(is_running)).await;
 }
 
+pub async fn processes_are_shared_in_a_user_namespace(node: &mut Node) {
+    let config = SandboxConfig {
+        pid: PidMode::Pod,
+        user_namespace: Some(IdRange { first: 1 << 20, count: 1 << 16 }),
+        sysctls: [("net.core.somaxconn".into(), "77".into())].into(),
+        ..Default::default()
+    };
+    let on_host = SandboxConfig { host_network: true, ..config.clone() };
+    assert_fails(node.runtime.run_sandbox(SandboxConfig { sysctls: [].into(), ..on_host }).await, "user namespace");
+    let sandbox = node.runtime.run_sandbox(config).await.unwrap();
+    let id = node.start_waiting(&sandbox, node.config(&[])).await;
+    node.start_waiting(&sandbox, node.config(&[])).await;
+    assert_eq!(others(node, &id).await.len(), 3);
+    let seen = node.exec(&id, &["cat /proc/sys/net/core/somaxconn", "cat /proc/1/status"]).await;
+    assert!(seen[0] == "77" && seen.iter().any(|line| line.starts_with("Uid:\t65535\t")), "{seen:?}");
+}
+
+pub async fn a_pod_survives_its_init(node: &mut Node) {
+    let config = SandboxConfig { pid: PidMode::Pod, handler: node.handler.clone(), ..Default::default() };
+    let sandbox = node.runtime.run_sandbox(config).await.unwrap();
+    let id = node.start_waiting(&sandbox, node.config(&[])).await;
+    let is_init = |pid: &i32| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "pause\n");
+    signal(children(shim(&sandbox)).into_iter().find(is_init).unwrap(), rustix::process::Signal::KILL);
+    assert_eq!(node.exit(&id).await.code, 137);
+    eventually(|| children(shim(&sandbox)).is_empty()).await;
+    assert_eq!(node.output_in(&sandbox, node.playing("ps")).await, ["1"]);
+}
+
 pub async fn a_container_can_join_another(node: &mut Node) {
     let sandbox = node.sandbox().await;
     let target = node.start_waiting(&sandbox, node.config(&["touch /mark"])).await;
@@ -70,13 +98,15 @@ pub async fn an_abandoned_command_dies_with_its_children(node: &mut Node) {
     let id = node.start_waiting(&sandbox, node.config(&[])).await;
     let (stdout, mut screen) = tokio::io::duplex(64);
     let exec = Exec { command: command("parent waits"), stdout: Some(Box::new(stdout)), ..Default::default() };
+    let grandchildren = async {
+        tokio::io::AsyncReadExt::read_u8(&mut screen).await.unwrap();
+        let family = || Vec::from_iter(children(shim(&sandbox)).into_iter().flat_map(children));
+        eventually(|| children(shim(&sandbox)).len() == 2 && family().len() == 1).await;
+        family()
+    };
     let pids = tokio::select! {
         ended = node.runtime.exec(&id, exec) => panic!("{ended:?}"),
-        _ = tokio::io::AsyncReadExt::read_u8(&mut screen) => {
-            let family = || Vec::from_iter(children(shim(&sandbox)).into_iter().flat_map(children));
-            eventually(|| children(shim(&sandbox)).len() == 2 && family().len() == 1).await;
-            family()
-        }
+        pids = grandchildren => pids,
     };
     eventually(|| !is_running(pids[0]) && children(shim(&sandbox)).len() == 1).await;
     assert_eq!(node.runtime.container(&id).await.unwrap().state, ContainerState::Running);
