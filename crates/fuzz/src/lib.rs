@@ -1,6 +1,7 @@
 //! Fuzz targets for the parsers. Each takes any bytes, must not panic, and checks what must hold if they parse.
 
 mod codecs;
+mod images;
 mod patches;
 mod request;
 mod spdy;
@@ -18,6 +19,8 @@ pub const TARGETS: &[Target] = &[
     codecs::JSON,
     codecs::PROTOBUF,
     codecs::YAML,
+    images::DOCUMENTS,
+    images::LAYER,
     patches::JSON_PATCH,
     patches::STRATEGIC_PATCH,
     request::REQUEST,
