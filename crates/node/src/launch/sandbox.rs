@@ -65,7 +65,7 @@ fn details(context: &Context, pod: &Pod, resolv_conf: String) -> SandboxDetails 
     SandboxDetails {
         log_dir: context.pod_dir(&pod.metadata.uid).root().to_owned(),
         resolv_conf,
-        host_ports: pod.needs.host_ports.clone(),
+        host_ports: pod.needs.host_ports.to_vec(),
         privileged: pod.containers().any(|(_, container)| container.security_context.privileged),
         se_linux,
         labels: owned(&pod.metadata.labels),
