@@ -1,5 +1,8 @@
 //! The real `kubectl`, taken from the `PATH`.
 
+mod streams;
+mod workloads;
+
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
@@ -10,7 +13,7 @@ use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::fixtures::{IMAGE, OTHER_IMAGE, api_server, assert_holds, template};
+use crate::fixtures::{IMAGE, OTHER_IMAGE, api_server, assert_holds, template, whole_cluster};
 
 struct Kubectl {
     scene: Scene,
@@ -19,22 +22,51 @@ struct Kubectl {
 
 impl Kubectl {
     fn find() -> Option<Self> {
+        Self::of(|| Some(api_server()))
+    }
+
+    fn with_node() -> Option<Self> {
+        Self::of(whole_cluster)
+    }
+
+    fn of(scene: fn() -> Option<Scene>) -> Option<Self> {
         if Command::new("kubectl").args(["version", "--client"]).output().is_err() {
             skip("needs kubectl on the PATH");
             return None;
         }
-        Some(Self { scene: api_server(), folder: tempfile::tempdir().expect("a folder") })
+        Some(Self { scene: scene()?, folder: tempfile::tempdir().expect("a folder") })
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("kubectl");
+        command.env("KUBECONFIG", self.scene.kubeconfig()).env("KUBECACHEDIR", self.folder.path());
+        command.current_dir(&self.folder).args(["--namespace", &self.scene.namespace]).args(arguments);
+        command
     }
 
     fn spawn(&self, arguments: &[&str]) -> Process {
-        let mut command = Command::new("kubectl");
-        command.env("KUBECONFIG", self.scene.kubeconfig()).env("KUBECACHEDIR", self.folder.path());
-        Process::spawn(command.current_dir(&self.folder).args(["--namespace", &self.scene.namespace]).args(arguments))
+        Process::spawn(&mut self.command(arguments))
     }
 
     #[track_caller]
     fn run(&self, arguments: &[&str]) -> String {
         self.spawn(arguments).finish().succeeded()
+    }
+
+    /// Runs `verb` on a manifest of `object`.
+    #[track_caller]
+    fn submit(&self, verb: &str, object: &Value) {
+        std::fs::write(self.folder.path().join("manifest.json"), object.to_string()).expect("a file");
+        self.run(&[verb, "--filename=manifest.json"]);
+    }
+
+    /// Creates a pod, waits until it is ready, and returns its path.
+    #[track_caller]
+    fn start_pod(&self, name: &str, spec: Value) -> String {
+        self.scene.create(&self.scene.core("pods"), &json!({"metadata": {"name": name}, "spec": spec}));
+        let path = self.scene.core(&format!("pods/{name}"));
+        self.scene.api.wait_for_condition(&path, "Ready");
+        path
     }
 }
 
@@ -51,7 +83,8 @@ fn it_describes_the_cluster() {
     let printed = kubectl.run(&["version", "--output=json"]);
     // A warning about the skew between the two may follow.
     let versions: Value = serde_json::Deserializer::from_str(&printed).into_iter().next().expect("JSON").expect("JSON");
-    assert_eq!(versions["serverVersion"], kubectl.scene.api.get("/version"));
+    // An older kubectl leaves out the fields that it does not know.
+    assert_holds(&kubectl.scene.api.get("/version"), &versions["serverVersion"]);
     for side in ["clientVersion", "serverVersion"] {
         for field in ["major", "minor", "gitVersion", "gitCommit", "buildDate", "platform"] {
             assert_ne!(versions[side].str_at(field), "", "{side}.{field}");
