@@ -102,8 +102,9 @@ impl PodCgroups {
             self.prepare(&top, &groups.wanted, None)?;
             groups.prepared = Some(top.clone());
         }
-        drop(groups);
         let pod = self.pod(&top, qos, key);
+        offer_hugetlb(&pod, &groups.wanted);
+        drop(groups);
         self.make(&pod)?;
         self.limit(&pod, resources)?;
         self.name(&pod)
@@ -223,6 +224,7 @@ impl PodCgroups {
                     Some(CgroupDriver::Systemd) => Ok(()),
                 }?;
             }
+            offer_hugetlb(&group, limits);
             self.make(&group)?;
             self.limit(&group, resources)?;
         }
@@ -258,6 +260,15 @@ impl PodCgroups {
         }
         cgroup.destroy()
     }
+}
+
+/// systemd does not know the `hugetlb` controller, so on a machine that has huge pages it is passed down to a cgroup
+/// from the top, as runc does. Where that is not allowed they go without a limit.
+fn offer_hugetlb(cgroup: &Cgroup, limits: &GroupLimits) {
+    let has_pages = limits.all.hugepage_limits.values().any(|bytes| *bytes > 0);
+    let Some(dir) = cgroup.unified().filter(|_| has_pages && cgroup.is_v2()) else { return };
+    let ancestors: Vec<_> = dir.ancestors().skip(1).collect();
+    ancestors.iter().rev().for_each(|dir| _ = files::set(&dir.join("cgroup.subtree_control"), "+hugetlb"));
 }
 
 #[cfg(test)]
