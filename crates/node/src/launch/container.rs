@@ -4,8 +4,9 @@ use std::collections::hash_map::Entry;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use keelson_runtime::{ContainerConfig, ContainerStatus};
+use keelson_runtime::{ContainerConfig, ContainerState, ContainerStatus, Error};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -18,6 +19,8 @@ use crate::pod::Pod;
 use crate::pod::spec::Container;
 use crate::pod::status::Waiting;
 use crate::{resources, security, volumes};
+
+const RUNTIME_PAUSE: Duration = Duration::from_millis(500);
 
 /// One attempt to run a container.
 pub struct Launch {
@@ -48,7 +51,7 @@ impl Launch {
 
         let (runtime, recorder) = (&self.context.runtime, &self.context.recorder);
         let (name, reference) = (&self.pod.container(self.index).name, self.pod.container_reference(self.index));
-        let refused = |reason, error: keelson_runtime::Error| Waiting::new(reason, error.to_string());
+        let refused = |reason, error: Error| Waiting::new(reason, error.to_string());
         let id = runtime
             .create_container(&self.sandbox, config)
             .await
@@ -59,7 +62,22 @@ impl Launch {
             Ok(()) => recorder.normal(reference, "Started", format!("Started container {name}")),
             Err(error) => recorder.warning(reference, "Failed", format!("Error: {error}")),
         }
-        runtime.container(&id).await.map(Some).map_err(|error| refused("RunContainerError", error))
+        // Giving up while the runtime is away would start a second container beside this one.
+        let status = loop {
+            match runtime.container(&id).await {
+                Ok(status) => break status,
+                Err(error @ Error::NotFound(_)) => return Err(refused("RunContainerError", error)),
+                Err(_) => tokio::time::sleep(RUNTIME_PAUSE).await,
+            }
+        };
+        match started {
+            Err(error) if status.state == ContainerState::Created => {
+                // If this fails, the container goes with its sandbox.
+                let _ = runtime.remove_container(&id).await;
+                Err(refused("RunContainerError", error))
+            }
+            _ => Ok(Some(status)),
+        }
     }
 
     fn dir(&self) -> PodDir {

@@ -63,7 +63,7 @@ pub struct Reference {
     pub optional: bool,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Clone, Deserialize)]
 #[serde(default)]
 pub struct NameValue {
     pub name: String,
@@ -276,7 +276,7 @@ pub enum Handler {
     },
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HttpGet {
     #[serde(default)]

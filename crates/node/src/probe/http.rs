@@ -40,6 +40,18 @@ pub async fn get(action: &HttpGet, authority: &str) -> Result<(), String> {
     Err(format!("Get {url:?}: stopped after {MAX_REDIRECTS} redirects"))
 }
 
+/// Old nodes called every hook over plain HTTP, so one that says HTTPS gets that too if its server speaks nothing else.
+pub async fn call_hook(action: &HttpGet, authority: &str) -> Result<(), String> {
+    match get(action, authority).await {
+        Err(cause) if action.scheme == "HTTPS" && cause.contains("InvalidContentType") => {
+            let mut plain = HttpGet { scheme: String::new(), ..action.clone() };
+            plain.http_headers.retain(|header| !header.name.eq_ignore_ascii_case("authorization"));
+            get(&plain, authority).await
+        }
+        result => result,
+    }
+}
+
 /// Where `location` leads from `base`, unless that is another host.
 fn redirect(base: &Uri, location: &str) -> Option<String> {
     let (scheme, authority) = (base.scheme_str()?, base.authority()?);
@@ -159,5 +171,9 @@ mod tests {
             let found = get(&serde_json::from_value(action).unwrap(), &authority).await.err().unwrap_or_default();
             assert!(found.ends_with(failure) && found.is_empty() == failure.is_empty(), "{path}: {found}");
         }
+        let action = json!({"scheme": "HTTPS", "port": 1, "path": "/away"});
+        let action = serde_json::from_value(action).unwrap();
+        assert!(get(&action, &authority).await.is_err(), "a probe does not fall back");
+        assert_eq!(call_hook(&action, &authority).await, Ok(()));
     }
 }

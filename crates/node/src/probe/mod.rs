@@ -108,6 +108,9 @@ impl Target {
     pub async fn hook(&self, handler: &Option<Handler>, name: &str) -> bool {
         let Some(handler) = handler else { return true };
         let outcome = match handler {
+            Handler::HttpGet(get) => {
+                async { Ok(http::call_hook(get, &self.authority(&get.host, &get.port)?).await) }.await
+            }
             Handler::TcpSocket { .. } => Err("a hook cannot be a tcpSocket".to_owned()),
             _ => self.perform(handler).await,
         };
