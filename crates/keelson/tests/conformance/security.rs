@@ -4,7 +4,11 @@ use keelson_e2e::{Scene, tool};
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
-use crate::fixtures::{pod, whole_cluster, with};
+use crate::fixtures::{whole_cluster, with};
+
+fn pod(name: &str, spec: Value) -> Value {
+    json!({"metadata": {"name": name}, "spec": spec})
+}
 
 /// Runs a pod that must succeed, and returns what each container printed.
 fn run<const N: usize>(scene: &Scene, security: Value, containers: [Value; N]) -> [String; N] {
