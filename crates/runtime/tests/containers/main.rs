@@ -118,8 +118,10 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
 
-    let filter = args.iter().find(|arg| !arg.starts_with('-')).map_or("", String::as_str);
-    let names = TESTS.iter().map(|(name, _)| *name).filter(|name| name.contains(filter));
+    let skipped: Vec<&String> = args.windows(2).filter(|pair| pair[0] == "--skip").map(|pair| &pair[1]).collect();
+    let filter = args.iter().find(|arg| !arg.starts_with('-') && !skipped.contains(arg)).map_or("", String::as_str);
+    let is_chosen = |name: &&str| name.contains(filter) && !skipped.iter().any(|part| name.contains(*part));
+    let names = TESTS.iter().map(|(name, _)| *name).filter(is_chosen);
     let handler = if args.iter().any(|arg| arg == "--ignored") { "runc" } else { "" };
     let names = names.filter(|name| handler.is_empty() || WITH_RUNC.iter().any(|start| name.starts_with(start)));
     if args.iter().any(|arg| arg == "--list") {
