@@ -84,3 +84,25 @@ fn containers_share_variables_processes_and_a_name() {
     api.call("PATCH", &format!("{path}/status")).body("application/strategic-merge-patch+json", open).send().ok();
     api.wait_for(&path, is_ready);
 }
+
+#[test]
+fn a_container_that_fails_to_come_up_is_stopped() {
+    let Some((_cluster, api)) = running_node() else { return };
+    let failing = json!({"exec": {"command": ["/keelson", "tool", "exit", "1"]}});
+    let limits = json!({"periodSeconds": 1, "failureThreshold": 1, "terminationGracePeriodSeconds": 1});
+    let spec = json!({
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 600,
+        "containers": [
+            // It ignores SIGTERM, so only the probe's own grace period can end it in time.
+            sharing("probed", "await-file /never", json!({"startupProbe": with(failing, limits)})),
+            sharing("hooked", "await-signal 15", json!({"lifecycle": {"postStart": {"httpGet": {"port": 1}}}})),
+        ],
+        "volumes": [{"name": "shared", "emptyDir": {}}],
+    });
+    let path = format!("{PODS}/{}", api.create(PODS, &pod("app", spec)).name());
+    api.wait_for(&path, |pod| pod["status"]["containerStatuses"][0].int_at("state.terminated.exitCode") == 137);
+    let events = || api.list("/api/v1/namespaces/default/events").into_iter();
+    until("the hook to be reported", || events().find(|event| event["reason"] == "FailedPostStartHook"));
+    until("its container to be stopped", || events().find(|event| event["message"] == "FailedPostStartHook"));
+}
