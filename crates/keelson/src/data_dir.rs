@@ -19,6 +19,7 @@ const ENTRIES: &[&str] = &[
     "cri",
     "images",
     "joined",
+    "joined.new",
     "lock",
     "network",
     "node-name",
@@ -61,6 +62,11 @@ impl DataDir {
 
     pub fn node_name(&self) -> PathBuf {
         self.0.join("node-name")
+    }
+
+    /// The ranges of a node whose API server is elsewhere.
+    pub fn joined(&self) -> PathBuf {
+        self.0.join("joined")
     }
 
     pub fn pki(&self) -> PathBuf {
@@ -115,16 +121,16 @@ impl DataDir {
 
     /// Whether it holds a node whose API server is elsewhere.
     pub fn has_joined(&self) -> bool {
-        self.0.join("joined").exists()
+        self.joined().exists()
     }
 
-    /// Gives the directory to such a node, which would end the pods of a cluster that is here already.
-    pub fn join(&self) -> Result<()> {
+    /// Such a node would end the pods of a cluster that is here already.
+    pub fn check_holds_no_cluster(&self) -> Result<()> {
         ensure!(
             !self.0.join("state.db").exists(),
             "{self} holds a cluster of its own; choose another --data-dir for a node of another"
         );
-        fs::write(self.0.join("joined"), "").with_context(|| self.unusable())
+        Ok(())
     }
 
     /// Removes what is ours, and the directory too if that empties it.

@@ -32,7 +32,7 @@ pub struct NodeOptions {
 
     /// A file or folder of static pods
     #[arg(long, value_name = "PATH")]
-    pod_manifest_path: Option<PathBuf>,
+    pub pod_manifest_path: Option<PathBuf>,
 
     /// The longest wait before a crashed container starts again, from 1s to 5m [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = back_off)]

@@ -19,18 +19,20 @@ use self::system::System;
 
 const QEMU: &str = "qemu-system-x86_64";
 const PROGRAMS: [&str; 6] = ["apt-get", "depmod", "dpkg-deb", "mkfs.ext4", "strip", QEMU];
+/// Those that are for the guest alone, and those that take another path on its kernel.
+const TESTS: [&str; 4] = ["vm::", "confinement::app_armor", "confinement::devices", "resources::memory_is_protected"];
 const CONSOLE_LINES_SHOWN: usize = 60;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Runs the end-to-end tests whose names hold one of these
-    #[arg(default_values = ["vm::"])]
+    #[arg(default_values = TESTS)]
     filters: Vec<String>,
     /// Builds nothing, and runs this binary and this program of end-to-end tests
     #[arg(long, num_args = 2, value_names = ["KEELSON", "TESTS"])]
     prebuilt: Vec<PathBuf>,
     /// Ends the machine after this long
-    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
     timeout: u64,
 }
 

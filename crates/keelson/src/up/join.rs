@@ -8,6 +8,8 @@ use keelson_client::{Client, Resource};
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
+use crate::data_dir::DataDir;
+
 const SELF_REVIEWS: Resource = Resource {
     api_version: Cow::Borrowed("authentication.k8s.io/v1"),
     plural: Cow::Borrowed("selfsubjectreviews"),
@@ -25,8 +27,10 @@ pub async fn certified_name(client: &Client) -> Result<Option<String>> {
 
 /// The cluster's IPv4 range of Services, if the client may read it.
 pub async fn service_range(client: &Client) -> Result<Option<Ipv4Net>> {
-    let range = read(client, "/apis/networking.k8s.io/v1/servicecidrs/kubernetes").await?;
-    Ok(first_ipv4(range.items_at("spec.cidrs")))
+    // The service proxy's role may list these, but not get one.
+    let found =
+        read(client, "/apis/networking.k8s.io/v1/servicecidrs?fieldSelector=metadata.name%3Dkubernetes").await?;
+    Ok(found.items_at("items").iter().find_map(|range| first_ipv4(range.items_at("spec.cidrs"))))
 }
 
 /// The range that the Node `name` has been given, or else the first of `cluster_range` that no other has.
@@ -38,6 +42,18 @@ pub async fn pod_range(client: &Client, name: &str, cluster_range: Ipv4Net) -> R
     let taken: Vec<_> = read(client, "/api/v1/nodes").await?.items_at("items").iter().filter_map(range_of).collect();
     first_free(cluster_range, &taken)
         .with_context(|| format!("other nodes have all of --pod-range {cluster_range}; give a wider one"))
+}
+
+/// Keeps the ranges for a start at which the API server does not answer.
+pub fn record_ranges(data_dir: &DataDir, pods: Ipv4Net, services: Ipv4Net) -> Result<()> {
+    Ok(keelson_pki::write_private(&data_dir.joined(), format!("{pods} {services}\n").as_bytes())?)
+}
+
+/// The ranges of pods and of Services at the last start.
+pub fn recorded_ranges(data_dir: &DataDir) -> Option<(Ipv4Net, Ipv4Net)> {
+    let text = std::fs::read_to_string(data_dir.joined()).ok()?;
+    let (pods, services) = text.trim().split_once(' ')?;
+    pods.parse().ok().zip(services.parse().ok())
 }
 
 fn first_free(cluster_range: Ipv4Net, taken: &[Ipv4Net]) -> Option<Ipv4Net> {

@@ -94,9 +94,12 @@ async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
             api.start(data_dir, plan, node.as_ref(), tasks).await?
         }
         (_, Some(kubeconfig)) => {
-            let server = Server::reach(kubeconfig).await?;
+            let server = Server::remote(kubeconfig)?;
+            // Pods that are here already must be looked after, and static ones may be the control plane itself.
+            let has_static_pods = plan.options.node.as_ref().is_some_and(|flags| flags.pod_manifest_path.is_some());
+            let is_reachable = server.greet(has_static_pods || data_dir.is_some_and(DataDir::has_joined)).await?;
             if let Some(data_dir) = data_dir {
-                node = Some(LocalNode::join(data_dir, plan, &server).await?);
+                node = Some(LocalNode::join(data_dir, plan, &server, is_reachable).await?);
             }
             server
         }
@@ -192,20 +195,31 @@ struct Server {
 
 impl Server {
     /// Another process's server. Every component acts as the kubeconfig's one user.
-    async fn reach(file: &Path) -> Result<Self> {
+    fn remote(file: &Path) -> Result<Self> {
         let kubeconfig = Kubeconfig::load(file)?;
         let credentials = kubeconfig.current()?;
         let url = credentials.server.clone();
         let client = Client::connect(credentials)?;
-        // Every authenticated user may read this, and nobody else.
-        let greeting = client.get("/api").await;
-        greeting
-            .with_context(|| format!("cannot use the API server at {url}; check --kubeconfig {}", file.display()))?;
         Ok(Self {
             url,
             authority: kubeconfig.authority()?,
             clients: Arc::new(move |user| as_agent(client.clone(), user)),
         })
+    }
+
+    /// Whether the server answers. It is an error if it refuses us, or is absent where it may not be.
+    async fn greet(&self, may_be_absent: bool) -> Result<bool> {
+        // Every authenticated user may read this, and nobody else.
+        match (self.clients)(ADMIN).get("/api").await {
+            Ok(_) => Ok(true),
+            Err(error) if may_be_absent && !matches!(error.code(), Some(401 | 403)) => {
+                tracing::warn!("the node starts without the API server at {}: {error}", self.url);
+                Ok(false)
+            }
+            Err(error) => {
+                Err(error).with_context(|| format!("cannot use the API server at {}; check --kubeconfig", self.url))
+            }
+        }
     }
 }
 

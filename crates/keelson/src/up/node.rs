@@ -54,30 +54,35 @@ impl LocalNode {
     }
 
     /// A node of another process's API server, which has the last word on its ranges.
-    pub async fn join(data_dir: &DataDir, plan: &Plan, server: &Server) -> Result<Self> {
+    pub async fn join(data_dir: &DataDir, plan: &Plan, server: &Server, is_reachable: bool) -> Result<Self> {
         let (options, client) = (&plan.options, (server.clients)("system:node:"));
         let api = kubelet_api::settings(options, Ipv4Addr::UNSPECIFIED.into(), &server.authority)?;
         let proxy = match options.node.as_ref().and_then(|flags| flags.proxy_kubeconfig.as_deref()) {
-            Some(file) => Some((Server::reach(file).await?.clients)(PROXY_USER)),
+            Some(file) => Some((Server::remote(file)?.clients)(PROXY_USER)),
             None => None,
         };
-        let certified = join::certified_name(&client).await?;
+        let certified = if is_reachable { join::certified_name(&client).await? } else { None };
         if let (Some(certified), Some(asked)) = (&certified, &options.node_name) {
             ensure!(certified == asked, "--kubeconfig has the credentials of the node {certified}, not of {asked}");
         }
         if certified.is_some() && proxy.is_none() {
             tracing::warn!("a node's credentials cannot read EndpointSlices; give --proxy-kubeconfig for Services");
         }
-        data_dir.join()?;
+        data_dir.check_holds_no_cluster()?;
         let name = settle_name(data_dir, certified.as_deref().or(options.node_name.as_deref()))?;
 
-        let mut network = ranges(data_dir, options);
-        network.service_range = service_range(options)?;
-        if options.service_range.is_empty() {
-            let known = join::service_range(proxy.as_ref().unwrap_or(&client)).await?;
-            network.service_range = known.unwrap_or(network.service_range);
-        }
-        network.pod_range = join::pod_range(&client, &name, network.cluster_range).await?;
+        let mut network =
+            keelson_network::Config { service_range: service_range(options)?, ..ranges(data_dir, options) };
+        let (pod_range, service_range) = if is_reachable {
+            let pod_range = join::pod_range(&client, &name, network.cluster_range).await?;
+            (Some(pod_range), join::service_range(proxy.as_ref().unwrap_or(&client)).await?)
+        } else {
+            join::recorded_ranges(data_dir).unzip()
+        };
+        network.pod_range = pod_range.unwrap_or(network.pod_range);
+        network.service_range =
+            service_range.filter(|_| options.service_range.is_empty()).unwrap_or(network.service_range);
+        join::record_ranges(data_dir, network.pod_range, network.service_range)?;
         if !network.cluster_range.contains(&network.pod_range) {
             network.cluster_range = network.pod_range;
         }

@@ -44,7 +44,8 @@ fn use_pods(api: &Api, address_prefix: &str) -> SocketAddr {
 #[test]
 fn a_node_joins_with_its_own_credentials_and_keeps_its_pods_through_a_restart() {
     let Some(mut control) = cluster_with_root() else { return };
-    let api = control.up(&["--components", "api,controllers,scheduler", "--service-range", SERVICE_RANGE]);
+    let control_flags = ["--components", "api,controllers,scheduler", "--service-range", SERVICE_RANGE];
+    let api = control.up(&control_flags);
     let authority = ClusterPki::open(&control.data_dir().join("pki")).unwrap().authority;
     let own = kubeconfig(control.folder(), &authority, "system:node:worker", Some("system:nodes"));
     let proxy = kubeconfig(control.folder(), &authority, "system:kube-proxy", None);
@@ -59,7 +60,9 @@ fn a_node_joins_with_its_own_credentials_and_keeps_its_pods_through_a_restart() 
 
     process.terminate().succeeded();
     node.run(&["up", "--listen", "127.0.0.1:0"]).refused(&["a node of another cluster"]);
+    control.stop();
     let _process = join(&node, &own, &flags);
+    let api = control.up(&control_flags);
     start_pod(&api, &pod("later", json!({"containers": [server("later")]})));
     let statuses = |pods: &[Value]| Vec::from_iter(pods.iter().map(|pod| pod.at("status.containerStatuses").clone()));
     assert_eq!(statuses(&web_pods(&api, 2)), statuses(&before));
@@ -87,7 +90,7 @@ fn our_node_runs_pods_for_upstreams_control_plane() {
         "kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 127.0.0.1
          --endpoint-reconciler-type none --service-cluster-ip-range {SERVICE_RANGE} --authorization-mode Node,RBAC
          --client-ca-file pki/ca.crt --tls-cert-file serving --tls-private-key-file serving
-         --service-account-key-file pki/sa.key --service-account-signing-key-file pki/sa.key
+         --service-account-key-file serving --service-account-signing-key-file serving
          --service-account-issuer https://kubernetes.default.svc --kubelet-preferred-address-types InternalIP
          --kubelet-client-certificate client --kubelet-client-key client"
     ));

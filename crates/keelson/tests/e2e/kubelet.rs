@@ -1,6 +1,7 @@
 //! Upstream's kubelet, with containerd, as a node of our control plane.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -26,8 +27,10 @@ const SYSCTLS: [(&str, &str); 6] = [
 
 /// Keeps a kubelet in the calling thread's mount namespace from changing the machine.
 struct Enclosure {
-    /// Each hierarchy's mount point, and the new cgroup that is mounted over it.
-    cgroups: Vec<(PathBuf, PathBuf)>,
+    /// The name of a new cgroup that stands in for the root of each hierarchy.
+    name: String,
+    /// Its parents, which no path leads to any more.
+    parents: Vec<File>,
 }
 
 impl Enclosure {
@@ -43,19 +46,25 @@ impl Enclosure {
             bind(&file, &Path::new("/proc/sys").join(name));
         }
 
-        let (mut this, name) = (Self { cgroups: Vec::new() }, format!("kubelet-{}", random_suffix()));
+        let mut this = Self { name: format!("kubelet-{}", random_suffix()), parents: Vec::new() };
+        let aside = folder.join("cgroup");
+        fs::create_dir(&aside).unwrap();
         for membership in fs::read_to_string("/proc/self/cgroup").unwrap().lines() {
             let [_, controllers, own] = Vec::from_iter(membership.splitn(3, ':'))[..] else { continue };
             let hierarchy = if controllers.is_empty() { "unified" } else { controllers.trim_start_matches("name=") };
             let Ok(mount_point) = Path::new("/sys/fs/cgroup").join(hierarchy).canonicalize() else { continue };
             let parent = mount_point.join(own.trim_start_matches('/'));
-            let child = parent.join(&name);
+            let child = parent.join(&this.name);
             fs::create_dir(&child).unwrap();
+            this.parents.push(File::open(&parent).unwrap());
             for file in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|_| controllers.contains("cpuset")) {
                 fs::write(child.join(file), fs::read(parent.join(file)).unwrap()).unwrap();
             }
-            bind(&child, &mount_point);
-            this.cgroups.push((mount_point, child));
+            // runc would find a mount that is only covered.
+            bind(&child, &aside);
+            unmount(&mount_point);
+            bind(&aside, &mount_point);
+            unmount(&aside);
         }
         this
     }
@@ -63,16 +72,20 @@ impl Enclosure {
 
 impl Drop for Enclosure {
     fn drop(&mut self) {
-        for (mount_point, cgroup) in &self.cgroups {
-            let _ = Command::new("umount").arg("--lazy").arg(mount_point).status();
+        for parent in &self.parents {
+            let cgroup = PathBuf::from(format!("/proc/self/fd/{}/{}", parent.as_raw_fd(), self.name));
             // A cgroup is busy until the kernel has ended its last process.
-            until("the kubelet's cgroups to go", || remove_cgroup(cgroup).ok());
+            until("the kubelet's cgroups to go", || remove_cgroup(&cgroup).ok());
         }
     }
 }
 
 fn bind(source: &Path, target: &Path) {
     Process::spawn(Command::new("mount").arg("--bind").args([source, target])).finish().succeeded();
+}
+
+fn unmount(target: &Path) {
+    Process::spawn(Command::new("umount").arg("--lazy").arg(target)).finish().succeeded();
 }
 
 fn remove_cgroup(cgroup: &Path) -> std::io::Result<()> {
@@ -137,7 +150,7 @@ fn upstreams_kubelet_runs_pods_for_our_control_plane() {
     assert_eq!(review.str_at("status.user.username"), "system:serviceaccount:default:default");
     assert_eq!(api.exec(&path, &["sh", "-c", "exit 7"], b"").exit_code, 7);
     becomes(|| api.call("GET", "/api/v1/nodes/upstream/proxy/healthz").send().text(), "ok");
-    api.get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/upstream");
+    until("the node's lease", || api.find("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/upstream"));
 
     api.delete(&path);
     api.wait_until_gone(&path);

@@ -98,6 +98,13 @@ fn remove(api: &Api, path: &str) {
     api.wait_until_gone(path);
 }
 
+/// Without it, the test of confinement would only see a pod refused.
+#[test]
+#[ignore = "needs the virtual machine"]
+fn the_guest_has_app_armor() {
+    assert!(!is_guest() || Path::new("/sys/kernel/security/apparmor").exists());
+}
+
 #[test]
 #[ignore = "needs the virtual machine"]
 fn limits_reach_the_kernel_and_follow_a_resize() {
