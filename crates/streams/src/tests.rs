@@ -17,6 +17,7 @@ use crate::spdy::frame::{self, Encoder, FIN, Frame, Reader};
 use crate::{Connection, Outcome, Streams, TerminalSize, Wanted, upgrade, upgrade_port_forward};
 
 const ECHO_PORT: u16 = 7;
+const LATE_PORT: u16 = 8;
 
 /// `/cat` copies its input and exits with 7, `/size` prints the terminal's size, and anything else cannot run.
 async fn command(path: String, streams: Streams) -> Outcome {
@@ -37,6 +38,10 @@ async fn command(path: String, streams: Streams) -> Outcome {
 }
 
 async fn dial(port: u16) -> Result<Box<dyn Connection>, String> {
+    if port == LATE_PORT {
+        let failing = futures_util::stream::iter([Err::<Bytes, _>(std::io::Error::other("refused late"))]);
+        return Ok(Box::new(tokio::io::join(tokio_util::io::StreamReader::new(failing), tokio::io::sink())));
+    }
     if port != ECHO_PORT {
         return Err("connection refused".into());
     }
@@ -178,7 +183,9 @@ async fn a_port_is_forwarded_both_ways_and_each_way_ends_by_itself() {
 
 #[tokio::test]
 async fn a_port_that_cannot_be_reached_says_why() {
-    for (port, expected) in [(9, "connection refused"), (0, r#"unable to parse "0" as a port"#)] {
+    for (port, expected) in
+        [(9, "connection refused"), (LATE_PORT, "refused late"), (0, r#"unable to parse "0" as a port"#)]
+    {
         let (_near, far) = tokio::io::duplex(64);
         let outcome = remote::forward_port_on(spdy("/ports", Purpose::PortForward).await, port, far).await;
         assert_eq!(outcome.unwrap_err().to_string(), expected);

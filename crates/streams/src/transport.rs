@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
@@ -71,6 +71,13 @@ pub(crate) async fn linger(io: &mut impl Connection) {
 pub(crate) async fn read_chunk(reader: &mut (impl AsyncRead + Unpin)) -> Option<Bytes> {
     let mut chunk = BytesMut::with_capacity(CHUNK_BYTES);
     reader.read_buf(&mut chunk).await.ok().filter(|read| *read > 0).map(|_| chunk.freeze())
+}
+
+/// Waits for a dialled connection to say something or to end. A CRI runtime connects only once the stream is open, so
+/// its refusal is the first read's error, of a kind that no socket gives.
+pub(crate) async fn late_refusal(from_pod: &mut (impl AsyncBufRead + Unpin)) -> Option<String> {
+    let error = from_pod.fill_buf().await.err()?;
+    (error.kind() == std::io::ErrorKind::Other).then(|| error.to_string())
 }
 
 /// Writes all that comes from `queue`.

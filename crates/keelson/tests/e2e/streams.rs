@@ -121,7 +121,18 @@ async fn tunnel(io: impl Connection + 'static, url: &str) -> Box<dyn Connection>
     Box::new(near)
 }
 
+/// The whole answer to an HTTP GET of `/` on a port of the pod at `path`, forwarded as kubectl does it.
+pub fn fetch_through_tunnel(api: &Api, path: &str, port: u16) -> String {
+    api.http1(async |io| {
+        let (io, mut answer) = (tunnel(io, &format!("{path}/portforward")).await, Vec::new());
+        let local = tokio::io::join(&b"GET / HTTP/1.0\r\n\r\n"[..], &mut answer);
+        remote::forward_port_on(io, port, local).await.unwrap();
+        String::from_utf8(answer).unwrap()
+    })
+}
+
 fn forward_ports(api: &Api, pod: &str) {
+    assert!(fetch_through_tunnel(api, pod, 7000).starts_with("GET / "));
     let url = format!("{pod}/portforward");
     for is_tunnelled in [false, true] {
         let forward = |port, said: &str| {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::task::JoinSet;
 
 use super::{Session, Side, Sink, Stream, header};
@@ -74,7 +74,14 @@ async fn forward(dial: Dial, port: String, Stream { source, sink }: Stream, erro
         }
     };
     let outwards = async {
-        sink.send_all(from_pod).await;
+        let mut from_pod = BufReader::new(from_pod);
+        match sink.reset.run_until_cancelled(transport::late_refusal(&mut from_pod)).await.flatten() {
+            Some(why) => {
+                let _ = errors.send(why.as_bytes()).await;
+                sink.finish().await;
+            }
+            None => sink.send_all(from_pod).await,
+        }
         errors.finish().await;
     };
     tokio::join!(inwards, outwards);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
 use tokio_tungstenite::tungstenite::Message;
 
@@ -73,11 +73,16 @@ async fn forward(
     encoding: Encoding,
     channel: u8,
 ) {
-    let (mut from_pod, mut to_pod) = match dial(port).await {
+    let refuse = async |why: String| drop(outgoing.send(encoding.encode(channel + 1, why.as_bytes())).await);
+    let (from_pod, mut to_pod) = match dial(port).await {
         Ok(connection) => tokio::io::split(connection),
-        Err(why) => return drop(outgoing.send(encoding.encode(channel + 1, why.as_bytes())).await),
+        Err(why) => return refuse(why).await,
     };
     let outwards = async {
+        let mut from_pod = BufReader::new(from_pod);
+        if let Some(why) = transport::late_refusal(&mut from_pod).await {
+            return refuse(why).await;
+        }
         while let Some(chunk) = transport::read_chunk(&mut from_pod).await
             && outgoing.send(encoding.encode(channel, &chunk)).await.is_ok()
         {}
