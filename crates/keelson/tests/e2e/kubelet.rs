@@ -149,6 +149,8 @@ fn upstreams_kubelet_runs_pods_for_our_control_plane() {
     let review = api.create("/apis/authentication.k8s.io/v1/tokenreviews", &review);
     assert_eq!(review.str_at("status.user.username"), "system:serviceaccount:default:default");
     assert_eq!(api.exec(&path, &["sh", "-c", "exit 7"], b"").exit_code, 7);
+    assert_eq!(api.exec(&path, &["cat"], b"there and back").stdout, b"there and back");
+    assert!(crate::streams::fetch_through_tunnel(&api, &path, 8080).ends_with("from a ConfigMap"));
     becomes(|| api.call("GET", "/api/v1/nodes/upstream/proxy/healthz").send().text(), "ok");
     until("the node's lease", || api.find("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/upstream"));
 
