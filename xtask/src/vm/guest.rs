@@ -56,6 +56,7 @@ pub fn make_disk(system: &System, programs: &Programs, filters: &[String], folde
         ("/etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
         ("/etc/os-release", "ID=debian\nPRETTY_NAME=\"Debian GNU/Linux\"\n"),
         ("/etc/passwd", "root:x:0:0::/root:/bin/sh\nmessagebus:x:100:100::/:/bin/false\n"),
+        ("/etc/resolv.conf", ""),
         ("/etc/systemd/system/keelson.service", KEELSON_UNIT),
         ("/etc/systemd/system/tests.service", TESTS_UNIT),
         ("/run-tests", &script(filters)),
@@ -79,7 +80,7 @@ fn script(filters: &[String]) -> String {
         r#"uname -sr
 if [ -z "$({tests} --list --format terse)" ]; then echo "no test has such a name"; false; else {tests}; fi
 code=$?
-[ $code = 0 ] || SYSTEMD_COLORS=0 journalctl --no-pager --lines 80 --unit 'keelson*' --unit systemd-logind
+[ $code = 0 ] || SYSTEMD_COLORS=0 journalctl --no-pager --lines 80 -u keelson -u containerd -u systemd-logind
 echo "{VERDICT}$code"
 "#
     )
