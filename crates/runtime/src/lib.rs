@@ -6,6 +6,8 @@ mod cgroup;
 mod cri;
 mod error;
 mod files;
+#[doc(hidden)]
+pub mod fuzzing;
 mod image;
 mod seccomp;
 mod shim;

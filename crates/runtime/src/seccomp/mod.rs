@@ -20,7 +20,7 @@ use compile::Instruction;
 use profile::{Action, Flag, Profile};
 
 use crate::api::Seccomp;
-use crate::error::{Context, Result, fail};
+use crate::error::{Context, Error, Result, fail};
 
 /// A profile and its program.
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,11 +42,26 @@ impl Filter {
             Seccomp::RuntimeDefault => Self::of(default::profile(abis, capabilities), abis, capabilities)?,
             Seccomp::Localhost(path) => {
                 let step = format!("cannot load seccomp profile {path:?}");
-                let profile = serde_json::from_slice(&std::fs::read(path).context(&step)?).context(&step)?;
-                Self::of(profile, abis, capabilities).context(&step)?
+                Self::parse(&std::fs::read(path).context(&step)?, capabilities).context(&step)?
             }
         };
         Ok(Some(Self { container_dir, ..filter }))
+    }
+
+    pub fn parse(profile: &[u8], capabilities: &[String]) -> Result<Self> {
+        let profile = serde_json::from_slice(profile).map_err(|error| Error::Failed(error.to_string()))?;
+        Self::of(profile, Abi::OF_MACHINE, capabilities)
+    }
+
+    pub fn instructions(&self) -> Vec<(u16, u8, u8, u32)> {
+        self.program.iter().map(|&Instruction(operation, yes, no, operand)| (operation, yes, no, operand)).collect()
+    }
+
+    /// Whether a call goes through whatever its arguments.
+    pub fn always_allows(&self, call: &str) -> bool {
+        let rules = || self.profile.syscalls.iter().filter(|rule| rule.names.iter().any(|name| name == call));
+        rules().all(|rule| rule.action >= Action::Log)
+            && (self.profile.default_action >= Action::Log || rules().any(|rule| rule.args.is_empty()))
     }
 
     fn of(mut profile: Profile, abis: &[Abi], capabilities: &[String]) -> Result<Self> {

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags, Uid};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, Uid};
 use rustix::process::{Pid, PidfdFlags};
 use rustix::pty::OpenptFlags;
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
@@ -34,7 +34,7 @@ pub enum Report {
     },
 }
 
-/// Standard input, output and error. Missing ones are `/dev/null`, as the shim's own are.
+/// Standard input, output and error. Missing ones are the container's `/dev/null`.
 pub type Streams<'a> = [Option<BorrowedFd<'a>>; 3];
 
 /// A child of the shim, on its way to becoming a command.
@@ -164,6 +164,7 @@ impl<'a> Launch<'a> {
         if !tty {
             rustix::process::setsid().context("cannot start a session")?;
         }
+        rootfs::replace_host_null().context("cannot connect the standard streams")?;
         // A path through /proc/self/fd must not lead to anything of the host's.
         process::close_from(if self.agent.is_some() { 5 } else { 4 });
         let working_dir = &spec.working_dir;
@@ -181,6 +182,7 @@ impl<'a> Launch<'a> {
             (Some(filter), None) => drop(filter.install()?),
             (None, _) => {}
         }
+        privileges::drop_after_filter(spec)?;
         let error = process::execute(&path, args, &env);
         // Tools match these phrases in lower case.
         fail!("exec: {program:?}: {}", error.to_string().to_lowercase());
@@ -202,7 +204,7 @@ fn find_program(program: &str, spec: &Process) -> Result<PathBuf> {
 /// Takes a terminal from the container's own devpts, so that it has a name there.
 fn open_terminal(uid: u32, report: BorrowedFd) -> io::Result<OwnedFd> {
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let master = rustix::fs::open("/dev/pts/ptmx", flags, Mode::empty())?;
+    let master = rustix::fs::openat2(CWD, "/dev/pts/ptmx", flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
     rustix::pty::unlockpt(&master)?;
     let terminal =
         rustix::pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;

@@ -7,17 +7,17 @@ mod overlay;
 mod tree;
 
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, makedev};
+use rustix::fs::{CWD, FileType, MemfdFlags, Mode, OFlags, makedev};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
 use overlay::Ownership;
 pub use overlay::{mount_overlay, prepare_overlay};
 use tree::{Depth, Tree};
 
-use super::users;
+use super::{process, users};
 use crate::api::IdRange;
 use crate::error::{Context, Result, fail};
 use crate::files::open_dir;
@@ -110,7 +110,36 @@ pub fn enter(filesystem: &Filesystem, inherited: bool) -> Result<()> {
 
 /// Shows a terminal as `/dev/console`, where init systems write.
 pub fn mount_console(terminal: &OwnedFd) -> io::Result<()> {
-    attach(&Tree::copy_open(terminal)?, "/dev/console".as_ref())
+    // There is a /proc by now, through which a link could lead out of the root.
+    let console = Path::new("/dev/console");
+    match std::fs::File::create_new(console) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => Tree::copy_open(terminal)?.cover(console),
+    }
+}
+
+/// Gives the container's null device to each standard stream that has the host's, whose owner and mode root could
+/// change through it. A container that has lost its own gets an empty file.
+pub fn replace_host_null() -> io::Result<()> {
+    use rustix::stdio::{stderr, stdin, stdout};
+    let affected = [stdin(), stdout(), stderr()].map(is_null);
+    if !affected.contains(&true) {
+        return Ok(());
+    }
+    let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let own = open_null().and_then(|_| Ok(rustix::fs::open("/dev/null", flags, Mode::empty())?));
+    let null = match own.ok().filter(|null| is_null(null.as_fd())) {
+        Some(null) => null,
+        None => rustix::fs::memfd_create("null", MemfdFlags::CLOEXEC)?,
+    };
+    rustix::fs::fcntl_setfl(&null, OFlags::empty())?;
+    Ok(process::connect_streams(affected.map(|affected| affected.then(|| null.as_fd())))?)
+}
+
+fn is_null(file: BorrowedFd) -> bool {
+    rustix::fs::fstat(file).is_ok_and(|found| {
+        FileType::from_raw_mode(found.st_mode).is_char_device() && found.st_rdev == makedev(NULL.0, NULL.1)
+    })
 }
 
 fn make_tree(point: &MountPoint, ownership: Ownership) -> io::Result<Tree> {
@@ -182,8 +211,7 @@ fn fill_dev(host_devices: &[Device]) -> io::Result<()> {
 /// A volume can put anything at this path, and a mask made of it would be a way into what it names.
 fn open_null() -> io::Result<OwnedFd> {
     let null = rustix::fs::open("/dev/null", OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-    let found = rustix::fs::fstat(&null)?;
-    if !FileType::from_raw_mode(found.st_mode).is_char_device() || found.st_rdev != makedev(NULL.0, NULL.1) {
+    if !is_null(null.as_fd()) {
         return Err(io::Error::other("/dev/null is not the null device"));
     }
     Ok(null)

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use capabilities::{capability_bits, own_capabilities};
 pub use mounts::{Device, Filesystem, MountPoint, SHM_DIR, masked_paths, read_only_paths};
 pub use signal::parse_signal;
+pub use user::resolve as resolve_user;
 
 use crate::api::{ContainerConfig, IdRange, PidMode, SandboxConfig, User};
 use crate::cgroup::Cgroup;

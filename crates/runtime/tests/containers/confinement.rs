@@ -1,6 +1,7 @@
 //! What a container can see and do, asked from inside it.
 
 mod filters;
+mod launch;
 mod mounts;
 mod users;
 
@@ -11,7 +12,7 @@ use keelson_runtime::*;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::CapabilitySet;
 
-pub use self::{filters::*, mounts::*, users::*};
+pub use self::{filters::*, launch::*, mounts::*, users::*};
 use crate::fixture::*;
 
 fn is_cgroup_v2() -> bool {

@@ -62,6 +62,8 @@ fn perform(verb: &str, argument: &str) -> io::Result<()> {
         "mknod" => {
             rustix::fs::mknodat(CWD, argument, FileType::CharacterDevice, Mode::RWXU, rustix::fs::makedev(60, 0))?
         }
+        "inode" => println!("{}:{}", fs::metadata(argument)?.dev(), fs::metadata(argument)?.ino()),
+        "remove" => fs::remove_file(argument)?,
         "owner" => println!("{}:{}", fs::metadata(argument)?.uid(), fs::metadata(argument)?.gid()),
         "words" => println!("{}", Vec::from_iter(fs::read_to_string(argument)?.split_whitespace()).join(" ")),
         "mount" => rustix::mount::mount("tmpfs", argument, "tmpfs", MountFlags::empty(), None)?,

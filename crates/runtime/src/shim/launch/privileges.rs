@@ -42,12 +42,24 @@ pub fn drop_all(spec: &Process) -> Result<()> {
     } else if spec.seccomp.is_some() {
         held |= CapabilitySet::SYS_ADMIN;
     }
+    hold_only(held)
+}
+
+/// Gives up what installing the filter took, so that `execve` cannot reach the host's libraries through
+/// `/proc/self/map_files`. A profile that forbids this step would not start a container under runc at all.
+pub fn drop_after_filter(spec: &Process) -> Result<()> {
+    match &spec.seccomp {
+        Some(filter) if !spec.no_new_privileges && filter.always_allows("capset") => {
+            hold_only(CapabilitySet::from_bits_retain(capability_bits(&spec.capabilities)))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn hold_only(held: CapabilitySet) -> Result<()> {
     // Emptying the inheritable set empties the ambient one.
-    thread::set_capabilities(
-        None,
-        CapabilitySets { effective: held, permitted: held, inheritable: CapabilitySet::empty() },
-    )
-    .context("cannot drop capabilities")
+    let sets = CapabilitySets { effective: held, permitted: held, inheritable: CapabilitySet::empty() };
+    thread::set_capabilities(None, sets).context("cannot drop capabilities")
 }
 
 fn limit_bounding_set(kept: CapabilitySet) -> io::Result<()> {

@@ -89,6 +89,11 @@ impl Tree {
         Ok(mount::move_mount(&self.0, "", CWD, target, flags)?)
     }
 
+    /// Attaches it over `target` itself, even if that is a link.
+    pub fn cover(&self, target: &Path) -> io::Result<()> {
+        Ok(mount::move_mount(&self.0, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    }
+
     /// Makes it the working directory.
     pub fn enter(&self) -> io::Result<()> {
         Ok(rustix::process::fchdir(&self.0)?)
