@@ -1,6 +1,7 @@
 //! Fuzz targets for the parsers. Each takes any bytes, must not panic, and checks what must hold if they parse.
 
 mod codecs;
+mod confinement;
 mod images;
 mod patches;
 mod request;
@@ -19,6 +20,8 @@ pub const TARGETS: &[Target] = &[
     codecs::JSON,
     codecs::PROTOBUF,
     codecs::YAML,
+    confinement::ACCOUNTS,
+    confinement::SECCOMP,
     images::DOCUMENTS,
     images::LAYER,
     patches::JSON_PATCH,
