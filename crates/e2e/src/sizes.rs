@@ -60,7 +60,11 @@ impl Api {
     #[track_caller]
     pub fn wait_until_resized(&self, path: &str) -> Value {
         let is_resized = |pod: &Value| {
-            let mut containers = pod.items_at("spec.containers").iter().zip(pod.items_at("status.containerStatuses"));
+            let spec_of = |status: &Value| {
+                pod.items_at("spec.containers").iter().find(|it| it.str_at("name") == status.str_at("name"))
+            };
+            let mut containers =
+                pod.items_at("status.containerStatuses").iter().filter_map(|it| Some((spec_of(it)?, it)));
             pod["status"]["observedGeneration"] == pod["metadata"]["generation"]
                 && ["PodResizePending", "PodResizeInProgress"].iter().all(|kind| find_condition(pod, kind).is_none())
                 && containers.all(|(spec, status)| spec["resources"] == status["resources"])

@@ -69,6 +69,9 @@ pub fn status(pod: &Pod, state: &PodState, known: &PodStatus, node_address: IpAd
             Role::Ephemeral => status.ephemeral_container_statuses.push(container),
         }
     }
+    // Clients index these lists, which upstream keeps in the order of the names.
+    status.container_statuses.sort_by(|a, b| a.name.cmp(&b.name));
+    status.ephemeral_container_statuses.sort_by(|a, b| a.name.cmp(&b.name));
     status.phase = ended.unwrap_or(if all_have_run { Phase::Running } else { Phase::Pending });
 
     let listed = |reason, what, names: &[&str]| {

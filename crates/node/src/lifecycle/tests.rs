@@ -247,6 +247,15 @@ fn an_unsupported_pod_waits_and_says_why() {
 }
 
 #[test]
+fn statuses_are_in_the_order_of_names_except_for_init_containers() {
+    let list = |names: [&str; 2]| names.map(|name| json!({"name": name}));
+    let pod = Pod::example(json!({"initContainers": list(["d", "c"]), "containers": list(["b", "a"])}));
+    let status = status(&pod, &state(vec![new(), new(), new(), new()]));
+    let all = status.init_container_statuses.iter().chain(&status.container_statuses);
+    assert_eq!(all.map(|container| &*container.name).collect::<String>(), "dcab");
+}
+
+#[test]
 fn a_rejected_pod_shows_only_why() {
     let state = PodState { rejected: true, failure: Some(Waiting::new("OutOfcpu", "")), ..state(vec![new()]) };
     let status = status(&pod("Always", "main"), &state);

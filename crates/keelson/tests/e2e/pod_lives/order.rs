@@ -53,7 +53,7 @@ fn a_rule_restarts_all_containers_in_the_same_sandbox() {
     assert_eq!(after.at("status.podIP"), before.at("status.podIP"));
     assert_eq!(find_condition(&after, "AllContainersRestarting").unwrap()["status"], "False");
     assert_eq!(
-        after["status"]["containerStatuses"][0].str_at("lastState.terminated.reason"),
+        after["status"]["containerStatuses"][1].str_at("lastState.terminated.reason"),
         "RestartingAllContainers"
     );
 }
@@ -101,7 +101,7 @@ fn a_container_that_fails_to_come_up_is_stopped() {
         "volumes": [{"name": "shared", "emptyDir": {}}],
     });
     let path = format!("{PODS}/{}", api.create(PODS, &pod("app", spec)).name());
-    api.wait_for(&path, |pod| pod["status"]["containerStatuses"][0].int_at("state.terminated.exitCode") == 137);
+    api.wait_for(&path, |pod| pod["status"]["containerStatuses"][1].int_at("state.terminated.exitCode") == 137);
     let events = || api.list("/api/v1/namespaces/default/events").into_iter();
     until("the hook to be reported", || events().find(|event| event["reason"] == "FailedPostStartHook"));
     until("its container to be stopped", || events().find(|event| event["message"] == "FailedPostStartHook"));
