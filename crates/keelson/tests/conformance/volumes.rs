@@ -307,9 +307,9 @@ fn empty_directories_are_open_to_all() {
     let Some(scene) = whole_cluster() else { return };
     for user in [0, 1001] {
         let (mut table, mut steps) = (Table::default(), vec!["steps".to_owned()]);
-        for (medium, kind) in [("", "directory"), ("Memory", "tmpfs")] {
+        for (medium, described) in [("", "777 0:0 directory"), ("Memory", "1777 0:0 tmpfs")] {
             let root = table.mount(json!({"emptyDir": {"medium": medium}}), json!({}));
-            table.expect(root.clone(), &format!("777 0:0 {kind}"));
+            table.expect(root.clone(), described);
             for mode in ["644", "666", "777"] {
                 let file = format!("{root}/{mode}");
                 steps.extend(["write", &file, "content", "&&", "set-mode", &file, mode, "&&"].map(str::to_owned));

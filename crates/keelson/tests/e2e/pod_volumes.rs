@@ -112,7 +112,7 @@ fn volumes_have_the_pods_group_and_follow_a_resize() {
     let path =
         start_pod(&api, &pod("app", json!({"containers": [main], "volumes": volumes, "securityContext": security})));
     let described = api.run_tool(&path, &["describe", "/disk", "/memory", "/own/cpu"]).1;
-    assert_eq!(described, "2777 0:2000 directory\n2777 0:2000 tmpfs\n440 0:2000 500\n");
+    assert_eq!(described, "2777 0:2000 directory\n3777 0:2000 tmpfs\n440 0:2000 500\n");
 
     let resize = json!({"spec": {"containers": [sized("700m")]}}).to_string();
     api.call("PATCH", &format!("{path}/resize")).body("application/strategic-merge-patch+json", resize).send().ok();

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use keelson_runtime::{ImageSource, Mount, Propagation};
@@ -81,6 +81,7 @@ impl Mounter {
                 mounts.push(Mount { host_path, container_path, read_only, relabel: true, ..Mount::default() });
             }
         }
+        make_nested_points(&mounts, &self.dir.projections())?;
         Ok(mounts)
     }
 
@@ -117,6 +118,29 @@ impl Mounter {
     }
 }
 
+/// Makes a place for each mount that lies in a volume below `projections`. Those are always read-only, so the
+/// runtime cannot, and only the node writes to them, so their links can be trusted.
+fn make_nested_points(mounts: &[Mount], projections: &Path) -> io::Result<()> {
+    for inner in mounts {
+        let around = |path: &Path| mounts.iter().find(|outer| outer.container_path == path);
+        let Some(outer) = inner.container_path.ancestors().skip(1).find_map(around) else { continue };
+        let Ok(below) = inner.container_path.strip_prefix(&outer.container_path) else { continue };
+        let point = outer.host_path.join(below);
+        let stays_inside = below.components().all(|part| matches!(part, Component::Normal(_)));
+        if !outer.host_path.starts_with(projections) || !stays_inside || point.exists() {
+            continue;
+        }
+        let made = if inner.image.is_some() || inner.host_path.is_dir() {
+            fs::create_dir_all(&point)
+        } else {
+            point.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&point, ""))
+        };
+        let path = inner.container_path.display();
+        made.map_err(|error| io::Error::other(format!("cannot create the mount point {path}: {error}")))?;
+    }
+    Ok(())
+}
+
 /// The part of its volume that a mount shows; empty for all of it.
 fn sub_path(mount: &VolumeMount, environment: &Environment) -> Result<String, String> {
     let mut references = mount.sub_path_expr.split("$(").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
@@ -138,6 +162,32 @@ fn sub_path(mount: &VolumeMount, environment: &Environment) -> Result<String, St
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mount_inside_a_projected_volume_gets_a_place_of_its_kind() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        fs::create_dir_all(at("projected/conf")).unwrap();
+        fs::create_dir(at("scratch")).unwrap();
+        fs::write(at("file"), "").unwrap();
+        let mounts = [
+            ("file", "/conf/deep/file"),
+            ("file", "/conf/scratch/file"),
+            ("scratch", "/conf/scratch/"),
+            ("scratch", "/conf/../outside"),
+            ("projected/conf", "/conf"),
+        ]
+        .map(|(source, target)| Mount {
+            host_path: at(source),
+            container_path: target.into(),
+            ..Mount::default()
+        });
+        make_nested_points(&mounts, &at("projected")).unwrap();
+        assert!(at("projected/conf/deep/file").is_file() && at("projected/conf/scratch").is_dir());
+        for untouched in ["projected/conf/scratch/file", "scratch/file", "projected/outside"] {
+            assert!(!at(untouched).exists(), "{untouched}");
+        }
+    }
 
     #[test]
     fn an_expression_must_expand_to_a_path_in_the_volume() {

@@ -38,7 +38,8 @@ pub fn write(directory: &Path, payload: &Payload, group: Option<u32>) -> io::Res
         fs::rename(&next, &data)?;
     }
     for name in &visible {
-        if !directory.join(name).is_symlink() {
+        // A mount point may have the name already, and then it hides the file.
+        if directory.join(name).symlink_metadata().is_err() {
             symlink(Path::new(DATA).join(name), directory.join(name))?;
         }
     }
@@ -46,7 +47,7 @@ pub fn write(directory: &Path, payload: &Payload, group: Option<u32>) -> io::Res
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        // Anything else is a mount point that the runtime made for a volume nested in this one.
+        // Anything else is a mount point for a volume nested in this one.
         if name.starts_with("..2") && version != Path::new(&name) {
             fs::remove_dir_all(entry.path())?;
         } else if name != DATA && entry.file_type()?.is_symlink() && !visible.contains(&*name) {
@@ -126,6 +127,14 @@ mod tests {
         write(volume.path(), &payload(&[("dir/kept", "3")]), None).unwrap();
         assert_eq!(fs::read_to_string(at("dir/kept")).unwrap(), "3");
         assert_eq!(fs::read_dir(volume.path()).unwrap().count(), 3, "one version, ..data and dir");
+    }
+
+    #[test]
+    fn a_mount_point_outlasts_updates_even_to_a_file_of_its_name() {
+        let volume = tempfile::tempdir().unwrap();
+        fs::create_dir(volume.path().join("nested")).unwrap();
+        write(volume.path(), &payload(&[("nested", "1"), ("other", "2")]), None).unwrap();
+        assert!(volume.path().join("nested").is_dir() && volume.path().join("other").is_file());
     }
 
     #[test]

@@ -44,7 +44,7 @@ pub fn medium(empty: &EmptyDir, pod: &Pod, allocatable: &Resources) -> Result<Me
 pub fn set_up(path: &Path, medium: Medium, pod: &Pod, name: &str) -> io::Result<()> {
     let group = pod.spec.security_context.fs_group;
     // Options give the root its mode and group as it appears, so that a crash cannot leave it without them.
-    let root = group.map_or("mode=777".into(), |group| format!("mode=2777,gid={group}"));
+    let root = group.map_or("mode=1777".into(), |group| format!("mode=3777,gid={group}"));
     match medium {
         Medium::Memory { size_bytes } => {
             let size = size_bytes.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
