@@ -29,6 +29,12 @@ impl Addition {
         self.store.layer_dir(layer).exists()
     }
 
+    /// The file whose presence says that a server has sent a blob that unpacked to this layer.
+    pub fn receipt(&self, layer: &Digest, server: &str, blob: &Digest) -> PathBuf {
+        let delivery = Digest::of(format!("{server} {blob}").as_bytes());
+        self.store.layer_dir(layer).join(format!("from-{}", delivery.hex()))
+    }
+
     /// A new path for temporary work, which the next sweep deletes.
     pub fn scratch(&self) -> PathBuf {
         self.store.dir.join("staging").join(files::random_id())

@@ -106,11 +106,10 @@ async fn fetch(store: &ImageStore, registry: Registry) -> Result<Image> {
     let store = store.clone();
     let addition = Arc::new(blocking(move || store.begin()).await?);
     let mut seen = HashSet::new();
-    let missing = layers.into_iter().zip(config.layers.clone());
-    let missing: Vec<_> =
-        missing.filter(|(_, layer)| seen.insert(layer.clone()) && !addition.has_layer(layer)).collect();
+    let layers: Vec<_> =
+        layers.into_iter().zip(config.layers.clone()).filter(|(_, layer)| seen.insert(layer.clone())).collect();
     // Layers in flight finish even after one fails, so that a retry needs fewer and nothing writes after the sweep.
-    let fetches = stream::iter(missing).map(|(blob, layer)| registry.layer(addition.clone(), blob, layer));
+    let fetches = stream::iter(layers).map(|(blob, layer)| registry.layer(addition.clone(), blob, layer));
     fetches.buffer_unordered(PARALLEL_LAYERS).collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
 
     let names = [reference.clone(), reference.with_digest(top)];
@@ -196,7 +195,10 @@ impl Registry {
     }
 
     async fn config(&self, blob: Descriptor) -> Result<Config> {
-        let mut source = self.blob(&blob).await?.take(MAX_DOCUMENT_BYTES);
+        if blob.size > MAX_DOCUMENT_BYTES {
+            fail!("the configuration is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20);
+        }
+        let mut source = self.blob(&blob).await?;
         blocking(move || {
             let mut bytes = Vec::new();
             source.read_to_end(&mut bytes).context("cannot fetch the configuration")?;
@@ -206,9 +208,20 @@ impl Registry {
         .await
     }
 
+    /// A stored layer may be private, and anyone can name it. So it is fetched again, unless this server has sent
+    /// this blob for it before, and says that this repository has the blob too.
     async fn layer(&self, addition: Arc<Addition>, blob: Descriptor, layer: Digest) -> Result<()> {
+        let receipt = addition.receipt(&layer, &format!("{} {}", self.source.host, self.name.registry()), &blob.digest);
+        let target = self.target(&self.name.version);
+        if receipt.exists() && self.client.blob_exists(&target, blob.digest.as_str()).await.unwrap_or(false) {
+            return Ok(());
+        }
         let mut source = self.blob(&blob).await?;
-        blocking(move || addition.unpack_layer(&mut source, Some(&blob.digest), &layer)).await
+        blocking(move || {
+            addition.unpack_layer(&mut source, Some(&blob.digest), &layer)?;
+            std::fs::write(receipt, "").context("cannot record where the layer came from")
+        })
+        .await
     }
 }
 

@@ -4,7 +4,7 @@
 //! images/format           the format version
 //! images/index.json       every image, with its names; replaced whole
 //! images/configs/ID       each image's configuration, as received
-//! images/layers/DIFF_ID   root/, size and any loose ends; renamed into place once verified and on disk
+//! images/layers/DIFF_ID   root/, size, loose ends and receipts; renamed into place once verified and on disk
 //! images/layers/OTHER     a layer fitted to those below it, or all of an image merged for a volume
 //! images/leases/ID        the layers that a container uses
 //! images/staging, trash   work in progress, and what is being deleted

@@ -83,6 +83,8 @@ const TESTS: &[(&str, Test)] = tests![
     images::layers_build_on_lower_ones,
     images::an_image_serves_as_a_volume,
     registry::images_are_pulled,
+    registry::documents_are_bounded,
+    registry::naming_a_layer_does_not_grant_it,
 ];
 
 /// With `--ignored`, the tests whose names begin so are run with runc as every pod's handler.

@@ -1,5 +1,7 @@
 //! Pulls from a real registry, on loopback in the test's network namespace.
 
+mod distrust;
+
 use std::fs;
 use std::process::Stdio;
 
@@ -7,6 +9,7 @@ use keelson_runtime::*;
 use oci_client::client::{Client, ClientConfig, ClientProtocol};
 use oci_client::secrets;
 
+pub use self::distrust::*;
 use crate::archives::*;
 use crate::fixture::*;
 
