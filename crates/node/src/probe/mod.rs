@@ -117,7 +117,10 @@ impl Target {
         let failure = outcome.and_then(|result| result).err();
         // As upstream, a hook over HTTP needs an answer, but not a good one.
         let Some(cause) = failure.filter(|cause| !cause.starts_with(http::BAD_STATUS)) else { return true };
-        self.warn(&format!("Failed{name}Hook"), format!("{name}Hook failed: {cause}"));
+        // What a hook prints may be secret, so it stays out of the event, as upstream.
+        let (pod, container) = (&self.pod.metadata.name, &self.spec().name);
+        tracing::warn!("the {name} hook of container {container} in pod {pod} failed: {cause:?}");
+        self.warn(&format!("Failed{name}Hook"), format!("{name}Hook failed"));
         false
     }
 

@@ -103,6 +103,7 @@ fn a_container_that_fails_to_come_up_is_stopped() {
     let path = format!("{PODS}/{}", api.create(PODS, &pod("app", spec)).name());
     api.wait_for(&path, |pod| pod["status"]["containerStatuses"][1].int_at("state.terminated.exitCode") == 137);
     let events = || api.list("/api/v1/namespaces/default/events").into_iter();
-    until("the hook to be reported", || events().find(|event| event["reason"] == "FailedPostStartHook"));
+    let event = until("the hook to be reported", || events().find(|event| event["reason"] == "FailedPostStartHook"));
+    assert_eq!(event["message"], "PostStartHook failed");
     until("its container to be stopped", || events().find(|event| event["message"] == "FailedPostStartHook"));
 }
