@@ -13,6 +13,7 @@ mod own;
 mod pull;
 mod reference;
 mod registries;
+mod session;
 mod store;
 
 #[cfg(test)]

@@ -63,9 +63,16 @@ impl Played {
 }
 
 pub async fn documents_are_bounded(node: &mut Node) {
-    let manifest = serde_json::json!({"config": {"digest": digest(b""), "size": 17 << 20}}).to_string();
-    let name = Played::start().offer("app", manifest.as_bytes(), &[]);
+    let (registry, huge) = (Played::start(), vec![b' '; 17 << 20]);
+    let name = registry.offer("app", &huge, &[]);
+    assert_fails(node.runtime.pull_image(&name, None).await, "the manifest is larger than 16 MiB");
+    let manifest = serde_json::json!({"config": {"digest": digest(&huge), "size": 2}}).to_string();
+    registry.offer("app", manifest.as_bytes(), std::slice::from_ref(&huge));
     assert_fails(node.runtime.pull_image(&name, None).await, "the configuration is larger than 16 MiB");
+    for (reply, phrase) in [(&huge[..], "the token is larger than 1 MiB"), (br#"{"token":"\n"}"#, "token is invalid")] {
+        registry.put("/token", reply);
+        assert_fails(node.runtime.pull_image(&name, None).await, phrase);
+    }
 }
 
 pub async fn naming_a_layer_does_not_grant_it(node: &mut Node) {
@@ -74,7 +81,7 @@ pub async fn naming_a_layer_does_not_grant_it(node: &mut Node) {
     let (manifest, whole, no_layer) = (&image.manifests[1], &image.blobs[..], &image.blobs[..2]);
     node.runtime.pull_image(&home.offer("private", manifest, whole), None).await.unwrap();
     for name in [home.offer("copy", manifest, no_layer), other.offer("vain", manifest, no_layer)] {
-        assert_fails(node.runtime.pull_image(&name, None).await, "cannot fetch");
+        assert_fails(node.runtime.pull_image(&name, None).await, "not found");
     }
 
     // A blob that the repository does have is no proof of another's contents.
