@@ -8,11 +8,10 @@ use rcgen::{
     KeyUsagePurpose,
 };
 
-use crate::PkiError;
+use crate::signer::BACKDATE;
+use crate::{PkiError, Signer};
 
 pub(crate) const YEAR: Duration = Duration::from_hours(365 * 24);
-/// Certificates start in the past, so that a peer whose clock is a little behind accepts them.
-const BACKDATE: Duration = Duration::from_mins(5);
 
 /// A certificate with its private key, both as PEM.
 #[derive(Clone)]
@@ -57,21 +56,19 @@ impl Authority {
 
     /// Issues a certificate that authenticates as `user`, in `group` if there is one.
     pub fn issue_client(&self, user: &str, group: Option<&str>, lifetime: Duration) -> Result<Identity, PkiError> {
-        let mut params = template(Vec::new(), user, lifetime)?;
-        if let Some(group) = group {
-            params.distinguished_name.push(DnType::OrganizationName, group);
-        }
-        self.issue(params, ExtendedKeyUsagePurpose::ClientAuth)
+        self.signer()?.issue_client(user, group.as_slice(), lifetime)
+    }
+
+    /// What signs certificate requests in this authority's name.
+    pub fn signer(&self) -> Result<Signer, PkiError> {
+        Signer::new(&self.certificate, &self.issuer.key().serialize_pem())
     }
 
     /// Issues a year's serving certificate for `hosts`, each a DNS name or an IP address.
     pub fn issue_server(&self, common_name: &str, hosts: Vec<String>) -> Result<Identity, PkiError> {
-        self.issue(template(hosts, common_name, YEAR)?, ExtendedKeyUsagePurpose::ServerAuth)
-    }
-
-    fn issue(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Result<Identity, PkiError> {
+        let mut params = template(hosts, common_name, YEAR)?;
         params.is_ca = IsCa::ExplicitNoCa;
-        params.extended_key_usages.push(usage);
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         params.use_authority_key_identifier_extension = true;
         let key = generate_key()?;
         Ok(Identity { certificate: params.signed_by(&key, &self.issuer)?.pem(), key: key.serialize_pem() })
@@ -89,7 +86,7 @@ fn template(hosts: Vec<String>, common_name: &str, lifetime: Duration) -> Result
     params.distinguished_name.push(DnType::CommonName, common_name);
     params.key_usages.push(KeyUsagePurpose::DigitalSignature);
     let now = SystemTime::now();
-    params.not_before = (now - BACKDATE).into();
+    params.not_before = (now - BACKDATE.unsigned_abs()).into();
     params.not_after = (now + lifetime).into();
     Ok(params)
 }

@@ -13,11 +13,16 @@ use crate::files::read_if_present;
 use crate::tls::{certificates, private_key, provider};
 use crate::{Authority, ClientVerifier, Kubeconfig, PkiError, write_private};
 
+const TOKEN_KEY: &str = "sa.key";
+const RETIRED_TOKEN_KEYS: &str = "sa-retired.pub";
+
 /// The certificate authority and the service-account signing key.
 pub struct ClusterPki {
     pub authority: Authority,
     /// PKCS#8 PEM.
     pub service_account_key: String,
+    /// The PEM public keys that signed tokens before it, or nothing.
+    pub retired_service_account_keys: String,
 }
 
 impl ClusterPki {
@@ -25,8 +30,26 @@ impl ClusterPki {
     pub fn open(folder: &Path) -> Result<Self, PkiError> {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
         created.map_err(|source| PkiError::Write { file: folder.to_owned(), source })?;
-        let service_account_key = open_key(&folder.join("sa.key"))?.serialize_pem();
-        Ok(Self { authority: open_authority(folder)?, service_account_key })
+        let service_account_key = open_key(&folder.join(TOKEN_KEY))?.serialize_pem();
+        let retired_service_account_keys = read_if_present(&folder.join(RETIRED_TOKEN_KEYS))?.unwrap_or_default();
+        Ok(Self { authority: open_authority(folder)?, service_account_key, retired_service_account_keys })
+    }
+
+    /// Replaces the service-account key in `folder`, keeping its public half so that its tokens stay valid.
+    pub fn rotate_token_key(folder: &Path) -> Result<(), PkiError> {
+        let (key_file, retired_file) = (folder.join(TOKEN_KEY), folder.join(RETIRED_TOKEN_KEYS));
+        let (retired, public) =
+            (read_if_present(&retired_file)?.unwrap_or_default(), open_key(&key_file)?.public_key_pem());
+        // First, so that a crash in between loses nothing.
+        if !retired.contains(&public) {
+            write_private(&retired_file, (retired + &public).as_bytes())?;
+        }
+        write_private(&key_file, crate::authority::generate_key()?.serialize_pem().as_bytes())
+    }
+
+    /// Drops the retired service-account keys in `folder`, and with them every token that they signed.
+    pub fn forget_retired_token_keys(folder: &Path) -> Result<(), PkiError> {
+        write_private(&folder.join(RETIRED_TOKEN_KEYS), b"")
     }
 
     /// Makes `file` an administrator's kubeconfig for `server`. One that will do for another half year is left as it
@@ -35,6 +58,11 @@ impl ClusterPki {
         if Kubeconfig::load(file).is_ok_and(|existing| self.is_current(&existing, server)) {
             return Ok(());
         }
+        self.write_admin_kubeconfig(file, server)
+    }
+
+    /// Makes `file` an administrator's kubeconfig for `server`, with a new certificate.
+    pub fn write_admin_kubeconfig(&self, file: &Path, server: &str) -> Result<(), PkiError> {
         let user = "kubernetes-admin";
         let identity = self.authority.issue_client(user, Some("system:masters"), YEAR)?;
         write_private(file, Kubeconfig::render(server, self.authority.certificate(), user, &identity).as_bytes())
@@ -98,6 +126,18 @@ mod tests {
         for name in ["ca.key", "sa.key"] {
             assert_eq!(fs::metadata(folder.path().join(name)).unwrap().permissions().mode() & 0o777, 0o600, "{name}");
         }
+    }
+
+    #[test]
+    fn a_rotated_token_key_is_kept_until_it_is_forgotten() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || ClusterPki::open(folder.path()).unwrap();
+        let old = open().service_account_key;
+        ClusterPki::rotate_token_key(folder.path()).unwrap();
+        assert_ne!(open().service_account_key, old);
+        assert_eq!(open().retired_service_account_keys, KeyPair::from_pem(&old).unwrap().public_key_pem());
+        ClusterPki::forget_retired_token_keys(folder.path()).unwrap();
+        assert_eq!(open().retired_service_account_keys, "");
     }
 
     #[test]

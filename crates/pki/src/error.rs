@@ -25,6 +25,12 @@ pub enum PkiError {
     #[error("no valid PEM {0} was found")]
     Pem(&'static str),
 
+    #[error("{0:?} is not a serial number; write it in hexadecimal, as `openssl x509 -serial` prints it")]
+    Serial(String),
+
+    #[error("the certificate authority expired at {0}")]
+    AuthorityExpired(jiff::Timestamp),
+
     #[error("cannot issue a certificate")]
     Issue(#[from] rcgen::Error),
 

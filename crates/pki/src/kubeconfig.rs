@@ -102,7 +102,8 @@ users:
         )
     }
 
-    pub(crate) fn identity(&self) -> Result<Option<Identity>, PkiError> {
+    /// The current user's client certificate and key, if it has them.
+    pub fn identity(&self) -> Result<Option<Identity>, PkiError> {
         match (self.pem(&self.user, "client-certificate")?, self.pem(&self.user, "client-key")?) {
             (Some(certificate), Some(key)) => Ok(Some(Identity { certificate, key })),
             (None, None) => Ok(None),
