@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use crate::Revision;
 use crate::state::Change;
+use crate::{Encryption, Revision};
 
 /// The revision of a new store. Clients give 0 a meaning of its own.
 pub(crate) const FIRST_REVISION: Revision = 1;
@@ -15,6 +15,12 @@ pub(crate) trait Backend: Send {
     /// Stores all of `changes`, which are in revision order and not empty, or none of them. On success they survive a
     /// loss of power. An error is a sentence for the operator, and does not keep later calls from succeeding.
     fn commit(&mut self, changes: &[Change]) -> Result<(), String>;
+
+    /// Writes with `encryption` from now on, and leaves nothing stored in another way. After an error, keep both the
+    /// old keys and the new.
+    fn reencrypt(&mut self, _encryption: Encryption) -> Result<(), String> {
+        Ok(())
+    }
 }
 
 /// Keeps nothing.

@@ -1,13 +1,16 @@
-//! How a value is written on disk. Each row names its codec, so that others, such as encryption, can be added.
+//! How a value is written on disk. Each row names its codec, so a version that lacks one refuses the database.
 
 use std::io;
 
 use zstd::bulk::{Compressor, Decompressor};
 
-use crate::MAX_OBJECT_BYTES;
+use crate::encryption::{Key, Opened};
+use crate::{Encryption, KeyError, MAX_OBJECT_BYTES};
 
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
+/// In upstream's form. Never compressed, since the length would then tell of the content.
+const ENCRYPTED: u8 = 2;
 /// Compressing less than this saves too little to pay for its time.
 const COMPRESS_FROM_BYTES: usize = 512;
 const ZSTD_LEVEL: i32 = 1;
@@ -18,6 +21,7 @@ const MAX_DECODED_BYTES: usize = MAX_OBJECT_BYTES + 20;
 pub(crate) enum DecodeError {
     UnknownCodec,
     Malformed,
+    Key(KeyError),
 }
 
 /// Encodes and decodes values, reusing its contexts and buffer.
@@ -32,8 +36,29 @@ impl Codec {
         Ok(Self { compressor: Compressor::new(ZSTD_LEVEL)?, decompressor: Decompressor::new()?, buffer: Vec::new() })
     }
 
-    /// Returns the codec's tag and the value.
-    pub fn encode<'a>(&'a mut self, json: &'a [u8]) -> (u8, &'a [u8]) {
+    /// Returns the codec's tag and the value for the object under `key`.
+    pub fn encode<'a>(&'a mut self, encryption: &Encryption, key: &str, json: &'a [u8]) -> io::Result<(u8, &'a [u8])> {
+        let Some(writer) = encryption.writer_of(key, json) else { return Ok(self.compress(json)) };
+        self.buffer = writer.seal(key, json).ok_or_else(|| io::Error::other("encryption failed"))?;
+        Ok((ENCRYPTED, &self.buffer))
+    }
+
+    /// Returns the object, and the key that had encrypted it.
+    pub fn decode<'a>(
+        &mut self,
+        encryption: &'a Encryption,
+        key: &str,
+        tag: u8,
+        value: &[u8],
+    ) -> Result<(Vec<u8>, Option<&'a Key>), DecodeError> {
+        if tag != ENCRYPTED {
+            return Ok((self.decompress(tag, value)?, None));
+        }
+        let Opened { plain, key } = encryption.open(key, value).map_err(DecodeError::Key)?;
+        Ok((plain, Some(key)))
+    }
+
+    fn compress<'a>(&'a mut self, json: &'a [u8]) -> (u8, &'a [u8]) {
         if json.len() < COMPRESS_FROM_BYTES {
             return (PLAIN, json);
         }
@@ -45,7 +70,7 @@ impl Codec {
         }
     }
 
-    pub fn decode(&mut self, tag: u8, value: &[u8]) -> Result<Vec<u8>, DecodeError> {
+    fn decompress(&mut self, tag: u8, value: &[u8]) -> Result<Vec<u8>, DecodeError> {
         match tag {
             PLAIN => Ok(value.to_vec()),
             ZSTD => {

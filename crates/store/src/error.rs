@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{MAX_OBJECT_BYTES, Revision};
+use crate::{KeyError, MAX_OBJECT_BYTES, Revision};
 
 /// Why a store could not be opened. The database is left as it was found.
 #[derive(Debug, thiserror::Error)]
@@ -18,6 +18,10 @@ pub enum OpenError {
     /// A later version wrote the database.
     #[error("{file} was written by a newer Keelson ({what}) and was left untouched; run that version or a later one")]
     TooNew { file: PathBuf, what: String },
+
+    /// An object is encrypted with a key that was not given.
+    #[error("{object} {fault}; {file} was left untouched")]
+    Key { file: PathBuf, object: String, fault: KeyError },
 
     /// The operating system refused.
     #[error("cannot open {file}")]

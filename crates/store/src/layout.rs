@@ -1,5 +1,25 @@
 //! Where a collection's keys live, and which fields of its objects can be selected on.
 
+/// The group and plural of each resource that upstream stores under another path.
+const RENAMED: [(&str, &str, &str); 5] = [
+    ("", "nodes", "minions"),
+    ("", "services", "services/specs"),
+    ("", "endpoints", "services/endpoints"),
+    ("", "replicationcontrollers", "controllers"),
+    ("networking.k8s.io", "ingresses", "ingress"),
+];
+
+/// The plural of the resource that a whole key belongs to.
+pub(crate) fn plural_of(key: &str) -> &str {
+    let path = key.trim_start_matches("/registry/");
+    let is_under = |prefix| path.strip_prefix(prefix).is_some_and(|rest: &str| rest.starts_with('/'));
+    if let Some((_, plural, _)) = RENAMED.iter().find(|renamed| is_under(renamed.2)) {
+        return plural;
+    }
+    // Only a group has a dot.
+    path.split('/').find(|segment| !segment.contains('.')).unwrap_or_default()
+}
+
 /// A field that field selectors may name, beyond `metadata.name` and `metadata.namespace`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SelectableField {
@@ -29,14 +49,10 @@ pub struct Layout {
 impl Layout {
     /// A resource that Kubernetes defines, under the key prefix that upstream gives it in etcd.
     pub fn builtin(group: &str, plural: &str) -> Self {
-        match (group, plural) {
-            ("", "nodes") => Self::under("minions"),
-            ("", "services") => Self::under("services/specs"),
-            ("", "endpoints") => Self::under("services/endpoints"),
-            ("", "replicationcontrollers") => Self::under("controllers"),
-            ("networking.k8s.io", "ingresses") => Self::under("ingress"),
-            ("apiextensions.k8s.io" | "apiregistration.k8s.io", _) => Self::custom(group, plural),
-            _ => Self::under(plural),
+        match RENAMED.iter().find(|renamed| (renamed.0, renamed.1) == (group, plural)) {
+            Some((_, _, path)) => Self::under(path),
+            None if matches!(group, "apiextensions.k8s.io" | "apiregistration.k8s.io") => Self::custom(group, plural),
+            None => Self::under(plural),
         }
     }
 

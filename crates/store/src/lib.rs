@@ -8,6 +8,7 @@ mod backend;
 mod codec;
 mod collection;
 mod dispatch;
+mod encryption;
 mod error;
 mod filter;
 mod header;
@@ -24,6 +25,7 @@ mod watch;
 mod writer;
 
 pub use collection::Collection;
+pub use encryption::{ConfigError, Encryption, GeneratedKeys, KeyError};
 pub use error::{CommitError, LockError, OpenError, RevisionError, WatchEnded};
 pub use filter::Filter;
 pub use layout::{Layout, SelectableField};

@@ -132,6 +132,14 @@ pub(crate) fn revision_offset(json: &[u8]) -> Option<usize> {
     Some(find(json, RESOURCE_VERSION)? + RESOURCE_VERSION.len())
 }
 
+/// The API group of an encoded object.
+pub(crate) fn group_of(json: &[u8]) -> &str {
+    const API_VERSION: &[u8] = br#""apiVersion":""#;
+    let value =
+        find(json, API_VERSION).and_then(|at| json[at + API_VERSION.len()..].split(|byte| *byte == b'"').next());
+    value.and_then(|value| str::from_utf8(value).ok()?.split_once('/')).map_or("", |(group, _)| group)
+}
+
 /// One version of a stored object. It never changes, and is shared behind an `Arc`.
 pub struct Object {
     pub(crate) key: Key,

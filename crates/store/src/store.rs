@@ -12,7 +12,7 @@ use crate::dispatch::{Audience, Audiences};
 use crate::sqlite::Sqlite;
 use crate::state::{State, TableId};
 use crate::writer::{Message, Writer};
-use crate::{Collection, CommitError, Layout, Object, Op, OpenError, Revision};
+use crate::{Collection, CommitError, Encryption, Layout, Object, Op, OpenError, Revision};
 
 /// What the writer and all handles share. Locks are taken in the order of the fields.
 pub(crate) struct Shared {
@@ -57,7 +57,12 @@ pub struct Store {
 impl Store {
     /// Reads `dir/state.db`, creating it on first use. The caller holds the directory's [`DirLock`](crate::DirLock).
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, OpenError> {
-        let (backend, loaded) = Sqlite::open(dir.as_ref())?;
+        Self::open_with(dir, Encryption::default())
+    }
+
+    /// As [`open`](Self::open), with keys. What is stored in another way than they would write it is rewritten first.
+    pub fn open_with(dir: impl AsRef<Path>, encryption: Encryption) -> Result<Self, OpenError> {
+        let (backend, loaded) = Sqlite::open(dir.as_ref(), encryption)?;
         Ok(Self::start(Box::new(backend), loaded))
     }
 
@@ -142,6 +147,14 @@ impl Store {
     pub fn commit_one(&self, op: Op) -> impl Future<Output = Result<Arc<Object>, CommitError>> + Send + use<> {
         let outcome = self.commit(vec![op]);
         async { Ok(outcome.await?.swap_remove(0)) }
+    }
+
+    /// Changes keys. On success nothing on disk needs the old ones; after an error, keep both. Objects keep their
+    /// revisions, and writes wait meanwhile.
+    pub async fn reencrypt(&self, encryption: Encryption) -> Result<(), CommitError> {
+        let (reply, outcome) = oneshot::channel();
+        self.writer.inbox.send(Message::Reencrypt(encryption, reply)).ok();
+        outcome.await.map_err(|_| CommitError::Closed)?.map_err(CommitError::Storage)
     }
 
     /// Waits for the writer to get through what has queued. False if it has stopped.

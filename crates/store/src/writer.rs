@@ -13,7 +13,7 @@ use crate::header::Scanner;
 use crate::object::Key;
 use crate::state::{Change, State, TableId};
 use crate::store::Shared;
-use crate::{CommitError, Draft, MAX_OBJECT_BYTES, Object, Revision};
+use crate::{CommitError, Draft, Encryption, MAX_OBJECT_BYTES, Object, Revision};
 
 /// A group takes no further request once it is this large, which bounds the latency that it adds.
 const GROUP_BYTES: usize = 4 << 20;
@@ -101,6 +101,7 @@ pub(crate) type Outcome = Result<Vec<Arc<Object>>, CommitError>;
 
 pub(crate) enum Message {
     Commit(Vec<Op>, oneshot::Sender<Outcome>),
+    Reencrypt(Encryption, oneshot::Sender<Result<(), String>>),
     Stop,
 }
 
@@ -171,9 +172,16 @@ impl Writer {
         while !is_stopping && let Ok(first) = inbox.recv() {
             let (mut requests, mut replies, mut bytes) = (Vec::new(), Vec::new(), 0);
             for message in std::iter::once(first).chain(inbox.try_iter()) {
-                let Message::Commit(ops, reply) = message else {
-                    is_stopping = true;
-                    break;
+                let (ops, reply) = match message {
+                    Message::Commit(ops, reply) => (ops, reply),
+                    Message::Reencrypt(encryption, reply) => {
+                        reply.send(self.backend.reencrypt(encryption)).ok();
+                        continue;
+                    }
+                    Message::Stop => {
+                        is_stopping = true;
+                        break;
+                    }
                 };
                 bytes += ops.iter().map(Op::size).sum::<usize>();
                 requests.push(ops);

@@ -5,20 +5,22 @@
 //! deletion leaves in no row, and the number of rows, which shows if any were lost.
 
 mod open;
+mod reencrypt;
 
 use std::path::PathBuf;
 
 use rusqlite::{Connection, ErrorCode, params};
 
-use crate::Revision;
 use crate::backend::Backend;
 use crate::codec::Codec;
 use crate::state::Change;
+use crate::{Encryption, Revision};
 
 pub(crate) struct Sqlite {
     file: PathBuf,
     connection: Connection,
     codec: Codec,
+    encryption: Encryption,
     is_failing: bool,
 }
 
@@ -46,7 +48,10 @@ impl Sqlite {
             }
             if let Some(new) = &change.new {
                 let key = [new.header.layout.prefix(), new.key()].concat();
-                let (codec, value) = self.codec.encode(&new.json);
+                let (codec, value) = self
+                    .codec
+                    .encode(&self.encryption, &key, &new.json)
+                    .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
                 insert.execute(params![
                     latest.cast_signed(),
                     key,
@@ -96,5 +101,9 @@ impl Backend for Sqlite {
             _ => {}
         }
         result
+    }
+
+    fn reencrypt(&mut self, encryption: Encryption) -> Result<(), String> {
+        self.adopt(encryption, false).map_err(|error| format!("cannot re-encrypt {}: {error}", self.file.display()))
     }
 }

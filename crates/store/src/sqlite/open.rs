@@ -10,10 +10,10 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::{Sqlite, checksum};
-use crate::OpenError;
 use crate::backend::{FIRST_REVISION, Loaded, Row};
 use crate::codec::{Codec, DecodeError};
 use crate::object::revision_offset;
+use crate::{Encryption, KeyError, OpenError};
 
 const DATABASE: &str = "state.db";
 const LOG: &str = "state.db-wal";
@@ -28,6 +28,7 @@ const LOG_MAGIC: &[u8] = &[0x37, 0x7f, 0x06];
 enum Fault {
     Damaged(String),
     TooNew(String),
+    Key(String, KeyError),
     Io(io::Error),
 }
 
@@ -54,17 +55,18 @@ impl From<rusqlite::Error> for Fault {
 }
 
 impl Sqlite {
-    pub fn open(dir: &Path) -> Result<(Self, Loaded), OpenError> {
+    pub fn open(dir: &Path, encryption: Encryption) -> Result<(Self, Loaded), OpenError> {
         let file = dir.join(DATABASE);
-        open(dir).map_err(|fault| match fault {
+        open(dir, encryption).map_err(|fault| match fault {
             Fault::Damaged(fault) => OpenError::Damaged { file, fault },
             Fault::TooNew(what) => OpenError::TooNew { file, what },
+            Fault::Key(object, fault) => OpenError::Key { file, object, fault },
             Fault::Io(source) => OpenError::Io { file, source },
         })
     }
 }
 
-fn open(dir: &Path) -> Result<(Sqlite, Loaded), Fault> {
+fn open(dir: &Path, encryption: Encryption) -> Result<(Sqlite, Loaded), Fault> {
     let file = dir.join(DATABASE);
     // SQLite takes an empty file for a new database and a foreign log for an empty one, and discards the log.
     let log = first_bytes(&dir.join(LOG), LOG_MAGIC.len())?.unwrap_or_default();
@@ -86,12 +88,16 @@ fn open(dir: &Path) -> Result<(Sqlite, Loaded), Fault> {
     // Pages are read once and written once, so a large cache would only take memory.
     connection.execute_batch("PRAGMA cache_size = -512")?;
     let mut codec = Codec::new()?;
-    let loaded = load(&connection, &mut codec)?;
+    let (loaded, has_stale_rows) = load(&connection, &mut codec, &encryption)?;
 
     connection
         .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608")?;
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-    Ok((Sqlite { file, connection, codec, is_failing: false }, loaded))
+    let mut sqlite = Sqlite { file, connection, codec, encryption: encryption.clone(), is_failing: false };
+    sqlite
+        .adopt(encryption, has_stale_rows)
+        .map_err(|error| io::Error::other(format!("cannot re-encrypt it: {error}")))?;
+    Ok((sqlite, loaded))
 }
 
 fn first_bytes(file: &Path, count: usize) -> io::Result<Option<Vec<u8>>> {
@@ -149,15 +155,17 @@ fn check_format(connection: &Connection) -> Result<(), Fault> {
     }
 }
 
-fn load(connection: &Connection, codec: &mut Codec) -> Result<Loaded, Fault> {
+/// Also tells whether `encryption` would write some row in another way.
+fn load(connection: &Connection, codec: &mut Codec, encryption: &Encryption) -> Result<(Loaded, bool), Fault> {
     let summary = |row: &rusqlite::Row| Ok((row.get::<_, i64>(0)?.cast_unsigned(), row.get::<_, i64>(1)?));
     let (revision, count) = connection.query_row("SELECT revision, objects FROM summary", [], summary)?;
 
     let mut statement = connection.prepare("SELECT revision, key, codec, checksum, value FROM objects")?;
     let mut found = statement.query([])?;
-    let mut rows = Vec::new();
+    let (mut rows, mut has_stale_rows) = (Vec::new(), false);
     while let Some(row) = found.next()? {
-        let (key, row) = read_row(row, codec)?;
+        let (key, row, is_stale) = read_row(row, codec, encryption)?;
+        has_stale_rows |= is_stale;
         if row.revision > revision {
             return damaged(format!("{key} is newer than the database's revision"));
         }
@@ -167,10 +175,10 @@ fn load(connection: &Connection, codec: &mut Codec) -> Result<Loaded, Fault> {
     if rows.len() as i64 != count {
         return damaged(format!("it holds {} of {count} objects", rows.len()));
     }
-    Ok(Loaded { revision, rows })
+    Ok((Loaded { revision, rows }, has_stale_rows))
 }
 
-fn read_row(row: &rusqlite::Row, codec: &mut Codec) -> Result<(String, Row), Fault> {
+fn read_row(row: &rusqlite::Row, codec: &mut Codec, encryption: &Encryption) -> Result<(String, Row, bool), Fault> {
     let (revision, key, tag): (i64, String, u8) = (row.get(0)?, row.get(1)?, row.get(2)?);
     let revision = revision.cast_unsigned();
     let value = row.get_ref(4)?.as_blob().unwrap_or_default();
@@ -178,10 +186,12 @@ fn read_row(row: &rusqlite::Row, codec: &mut Codec) -> Result<(String, Row), Fau
     if checksum(revision, &key, tag, value) != row.get::<_, u32>(3)? {
         return Err(unreadable());
     }
-    let json = codec.decode(tag, value).map_err(|error| match error {
+    let (json, written_by) = codec.decode(encryption, &key, tag, value).map_err(|error| match error {
         DecodeError::UnknownCodec => Fault::TooNew(format!("{key} uses codec {tag}")),
         DecodeError::Malformed => unreadable(),
+        DecodeError::Key(fault) => Fault::Key(key.clone(), fault),
     })?;
     let revision_at = revision_offset(&json).ok_or_else(unreadable)?;
-    Ok((key, Row { revision, json: json.into(), revision_at }))
+    let is_stale = written_by != encryption.writer_of(&key, &json);
+    Ok((key, Row { revision, json: json.into(), revision_at }, is_stale))
 }

@@ -145,7 +145,7 @@ async fn a_newer_format_is_refused_untouched() {
 #[tokio::test]
 async fn a_full_disk_refuses_writes_until_there_is_room() {
     let dir = tempdir().unwrap();
-    let (backend, loaded) = Sqlite::open(dir.path()).unwrap();
+    let (backend, loaded) = Sqlite::open(dir.path(), Default::default()).unwrap();
     backend.limit_pages(30);
     let store = Store::start(Box::new(backend), loaded);
     let pods = pods_of(&store);

@@ -2,6 +2,7 @@
 
 mod commits;
 mod disk;
+mod encryption;
 mod lock;
 mod model;
 mod reads;
