@@ -23,8 +23,6 @@ const NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kub
 const KUBERNETES: &str = "kubernetes";
 const SERVICE_RANGES: &str = "servicecidrs.networking.k8s.io";
 const SLICES: &str = "endpointslices.discovery.k8s.io";
-const FLOW_SCHEMAS: &str = "flowschemas.flowcontrol.apiserver.k8s.io";
-const PRIORITY_LEVELS: &str = "prioritylevelconfigurations.flowcontrol.apiserver.k8s.io";
 
 /// What happens to an object that is already there.
 #[derive(Clone, Copy)]
@@ -34,6 +32,8 @@ enum Existing {
     Takes(&'static [&'static str]),
     /// The list at this path gains the items that it lacks, unless the object has opted out.
     Gains(&'static str),
+    /// The binding loses this group, to which an earlier release gave it, unless it has opted out.
+    LosesGroup(&'static str),
 }
 
 struct Wanted {
@@ -59,7 +59,7 @@ pub async fn run(server: &ApiServer) -> Result<(), StartError> {
     ensure_all(server, local_roles).await?;
 
     let deleted = Arc::new(Notify::new());
-    for resource in ["namespaces", SERVICE_RANGES, "services", "endpoints", SLICES, FLOW_SCHEMAS, PRIORITY_LEVELS] {
+    for resource in ["namespaces", SERVICE_RANGES, "services", "endpoints", SLICES] {
         let deleted = deleted.clone();
         server.0.registry.builtin(resource).collection.observe(move |old, new| {
             if new.is_none() && old.is_some_and(|old| is_system_name(old.name())) {
@@ -73,7 +73,7 @@ pub async fn run(server: &ApiServer) -> Result<(), StartError> {
 }
 
 fn is_system_name(name: &str) -> bool {
-    matches!(name, KUBERNETES | "exempt" | "catch-all") || NAMESPACES.contains(&name)
+    name == KUBERNETES || NAMESPACES.contains(&name)
 }
 
 async fn restore_when(deleted: Arc<Notify>, server: Weak<Shared>) {
@@ -120,7 +120,7 @@ async fn ensure_system_objects(server: &ApiServer) -> Result<(), StartError> {
     };
     let ranges = json!({"metadata": {"name": KUBERNETES}, "spec": {"cidrs": range_names(&config.service_ranges)}});
     let ranges = Wanted { resource: SERVICE_RANGES, object: ranges, existing: Existing::Takes(&["spec"]) };
-    ensure_all(server, NAMESPACES.map(namespace).into_iter().chain([ranges]).chain(flow_control()).collect()).await?;
+    ensure_all(server, NAMESPACES.map(namespace).into_iter().chain([ranges]).collect()).await?;
     tokio::try_join!(ensure_all(server, kubernetes_service(config)), mark_default_range_ready(server)).map(drop)
 }
 
@@ -144,21 +144,18 @@ fn role_or_binding(object: Value) -> Wanted {
         "ClusterRoleBinding" => ("clusterrolebindings.rbac.authorization.k8s.io", "subjects"),
         _ => ("rolebindings.rbac.authorization.k8s.io", "subjects"),
     };
-    // From its creation on, the rules of an aggregated role belong to the aggregation controller.
-    let existing = if object.has("aggregationRule") { Existing::Stays } else { Existing::Gains(list) };
+    let existing = match object.name() {
+        // From its creation on, the rules of an aggregated role belong to the aggregation controller.
+        _ if object.has("aggregationRule") => Existing::Stays,
+        "system:node" if list == "subjects" => Existing::LosesGroup(keelson_auth::node::GROUP),
+        _ => Existing::Gains(list),
+    };
     Wanted { resource, object, existing }
 }
 
 fn api_services(server: &Shared) -> Vec<Wanted> {
     let wanted = |object| Wanted { resource: "apiservices.apiregistration.k8s.io", object, existing: Existing::Stays };
     crate::local_apis::api_services(&server.registry).map(wanted).collect()
-}
-
-fn flow_control() -> impl Iterator<Item = Wanted> {
-    keelson_kinds::mandatory_flow_control().into_iter().map(|object| {
-        let resource = if object.str_at("kind") == "FlowSchema" { FLOW_SCHEMAS } else { PRIORITY_LEVELS };
-        Wanted { resource, object, existing: Existing::Stays }
-    })
 }
 
 fn priority_classes() -> Vec<Wanted> {
@@ -215,11 +212,17 @@ fn updated(stored: &Value, wanted: &Value, existing: Existing) -> Value {
     let mut updated = stored.clone();
     match existing {
         Existing::Takes(paths) => paths.iter().for_each(|path| updated.copy_from(wanted, path)),
-        Existing::Gains(path) if stored.annotation("rbac.authorization.kubernetes.io/autoupdate") != Some("false") => {
+        _ if stored.annotation("rbac.authorization.kubernetes.io/autoupdate") == Some("false") => {}
+        Existing::LosesGroup(group) => {
+            if let Some(Value::Array(subjects)) = updated.at_mut("subjects") {
+                subjects.retain(|subject| subject.str_at("kind") != "Group" || subject.str_at("name") != group);
+            }
+        }
+        Existing::Gains(path) => {
             let missing = wanted.items_at(path).iter().filter(|item| !stored.items_at(path).contains(item));
             updated.ensure_array(path).extend(missing.cloned());
         }
-        Existing::Stays | Existing::Gains(_) => {}
+        Existing::Stays => {}
     }
     updated
 }

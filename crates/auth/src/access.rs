@@ -9,6 +9,8 @@ pub struct Access<'a> {
     pub verb: &'a str,
     /// The API group; empty for the core group.
     pub group: &'a str,
+    /// The API version, which only webhooks look at.
+    pub version: &'a str,
     /// The plural name. Empty when the request is for `path`.
     pub resource: &'a str,
     /// Empty for the object itself.
@@ -19,6 +21,10 @@ pub struct Access<'a> {
     pub name: &'a str,
     /// The URL path, which counts only when there is no resource.
     pub path: &'a str,
+    /// The field selector of a request for a collection, as text. One that cannot be read narrows nothing.
+    pub field_selector: &'a str,
+    /// Its label selector, likewise.
+    pub label_selector: &'a str,
 }
 
 impl Access<'_> {

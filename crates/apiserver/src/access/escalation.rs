@@ -10,7 +10,7 @@ use crate::call::Call;
 const GROUP: &str = "rbac.authorization.k8s.io";
 
 /// Checks a write of any valid object. `old` is the stored one.
-pub fn check(call: &Call<'_>, object: &Value, old: Option<&Value>) -> Result<(), Status> {
+pub async fn check(call: &Call<'_>, object: &Value, old: Option<&Value>) -> Result<(), Status> {
     if call.served.resource.group != GROUP {
         return Ok(());
     }
@@ -23,7 +23,8 @@ pub fn check(call: &Call<'_>, object: &Value, old: Option<&Value>) -> Result<(),
         call.target.access("escalate")
     };
     let authorizer = &call.server.authorizer;
-    if authorizer.check(&call.user, &exemption).is_ok() || old.is_some_and(|old| essence(old) == essence(object)) {
+    if authorizer.check(&call.user, &exemption).await.is_ok() || old.is_some_and(|old| essence(old) == essence(object))
+    {
         return Ok(());
     }
 

@@ -1,8 +1,5 @@
-//! Service-account tokens, the review APIs, and the guard on granting roles.
+//! Requests for tokens, the review APIs, and the guard on granting roles.
 
 pub mod escalation;
 pub mod reviews;
 pub mod token_request;
-mod tokens;
-
-pub use tokens::Tokens;

@@ -1,6 +1,6 @@
 //! Answers the review APIs: who someone is, and what they may do.
 
-use keelson_auth::{Access, Identity, UserInfo};
+use keelson_auth::{Access, Decision, Identity, UserInfo, Verdict};
 use keelson_kinds::Resource;
 use keelson_primitives::{FieldSelector, JsonExt, Selector, Status, time};
 use serde_json::{Value, json};
@@ -24,8 +24,8 @@ pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
 
     let spec = review.at("spec");
     let status = match resource.kind {
-        "TokenReview" => token_status(call, spec)?,
-        "SelfSubjectAccessReview" => access_status(call, &call.user, spec),
+        "TokenReview" => token_status(call, spec).await?,
+        "SelfSubjectAccessReview" => access_status(call, &call.user, spec).await,
         "SelfSubjectRulesReview" => {
             let status = rules_status(call, spec.str_at("namespace"))?;
             review.ensure_object("spec").clear();
@@ -36,7 +36,7 @@ pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
             review.set_at("metadata", json!({"creationTimestamp": time::now()}));
             json!({"userInfo": describe(&call.user)})
         }
-        _ => access_status(call, &subject(spec), spec),
+        _ => access_status(call, &subject(spec), spec).await,
     };
     review.set_at("status", status);
     question.answer(review)
@@ -59,61 +59,79 @@ fn subject(spec: &Value) -> UserInfo {
     })
 }
 
-fn token_status(call: &Call<'_>, spec: &Value) -> Result<Value, Status> {
-    let (tokens, token, asked) = (&call.server.tokens, spec.str_at("token"), owned(spec.at("audiences")));
-    if token.is_empty() {
-        return Err(Status::bad_request("token is required for TokenReview in authentication"));
+async fn token_status(call: &Call<'_>, spec: &Value) -> Result<Value, Status> {
+    match spec.str_at("token") {
+        "" => Err(Status::bad_request("token is required for TokenReview in authentication")),
+        token => Ok(crate::authn::review(call.server, token, &owned(spec.at("audiences"))).await),
     }
-    let audiences = if asked.is_empty() { tokens.audiences() } else { &asked };
-    Ok(match tokens.verify(token, audiences) {
-        Ok(verified) => {
-            let shared: Vec<_> = verified.claims.audiences.iter().filter(|it| audiences.contains(it)).collect();
-            json!({"authenticated": true, "user": describe(&verified.user), "audiences": shared})
-        }
-        Err(error) => json!({"error": error.to_string()}),
-    })
 }
 
-fn access_status(call: &Call<'_>, user: &UserInfo, spec: &Value) -> Value {
-    let access = match (spec.opt_at("resourceAttributes"), spec.at("nonResourceAttributes")) {
-        (Some(asked), _) => Access {
+async fn access_status(call: &Call<'_>, user: &UserInfo, spec: &Value) -> Value {
+    let (asked, mut faults) = (spec.at("resourceAttributes"), Vec::new());
+    let fields =
+        selector_text(asked, "fieldSelector", |text| FieldSelector::parse(text).is_ok(), field_term, &mut faults);
+    let labels = selector_text(asked, "labelSelector", |text| Selector::parse(text).is_ok(), label_term, &mut faults);
+    let access = match spec.opt_at("nonResourceAttributes") {
+        Some(asked) => Access { verb: asked.str_at("verb"), path: asked.str_at("path"), ..Access::default() },
+        None => Access {
             verb: asked.str_at("verb"),
             group: asked.str_at("group"),
+            version: asked.at("version").as_str().unwrap_or("*"),
             // Only a wildcard matches no resource, and an empty one would make this a request for a path.
             resource: asked.at("resource").as_str().unwrap_or("*"),
             subresource: asked.str_at("subresource"),
             namespace: asked.str_at("namespace"),
             name: asked.str_at("name"),
             path: "",
+            field_selector: &fields,
+            label_selector: &labels,
         },
-        (None, asked) => Access { verb: asked.str_at("verb"), path: asked.str_at("path"), ..Access::default() },
     };
-    let (allowed, reason) = call.server.authorizer.explain(user, &access);
-    json!({"allowed": allowed, "reason": reason, "evaluationError": ignored_selectors(spec.at("resourceAttributes"))})
+    let Decision { verdict, reason, error } = call.server.authorizer.decide(user, &access).await;
+    if !error.is_empty() {
+        faults.insert(0, error);
+    }
+    let (allowed, denied) = (verdict == Verdict::Allow, verdict == Verdict::Deny);
+    json!({"allowed": allowed, "denied": denied, "reason": reason, "evaluationError": faults.join("; ")})
 }
 
-/// A selector can only narrow a question, so one that cannot be read is left out, and named.
-fn ignored_selectors(asked: &Value) -> String {
-    let (fields, labels) = (asked.at("fieldSelector"), asked.at("labelSelector"));
-    let is_equality = |it: &Value| matches!(it.str_at("operator"), "In" | "NotIn") && it.items_at("values").len() == 1;
-    let fields_read = FieldSelector::parse(fields.str_at("rawSelector")).is_ok()
-        && fields.items_at("requirements").iter().all(is_equality);
-    let labels_read = Selector::parse(labels.str_at("rawSelector")).is_ok()
-        && Selector::from_json(&json!({"matchExpressions": labels.items_at("requirements")})).is_ok();
-    let ignored =
-        [("fieldSelector", fields_read), ("labelSelector", labels_read)].into_iter().filter(|(_, read)| !read);
-    let notes = ignored.map(|(name, _)| format!("spec.resourceAttributes.{name} ignored due to parse error"));
-    notes.collect::<Vec<_>>().join("; ")
+/// A selector can only narrow a question, so what cannot be read is left out, and named in `faults`.
+fn selector_text(
+    asked: &Value,
+    key: &str,
+    is_readable: fn(&str) -> bool,
+    term: fn(&Value) -> Option<String>,
+    faults: &mut Vec<String>,
+) -> String {
+    let raw = asked.at(key).at("rawSelector").as_str().map(|raw| is_readable(raw).then(|| raw.to_owned()));
+    let terms: Vec<_> = raw.into_iter().chain(asked.at(key).items_at("requirements").iter().map(term)).collect();
+    let read: Vec<_> = terms.iter().flatten().map(String::as_str).collect();
+    if read.len() < terms.len() {
+        let extent = if read.is_empty() { "" } else { "partially " };
+        faults.push(format!("spec.resourceAttributes.{key} {extent}ignored due to parse error"));
+    }
+    read.join(",")
+}
+
+fn field_term(requirement: &Value) -> Option<String> {
+    let (key, operator) = (requirement.str_at("key"), requirement.str_at("operator"));
+    let [value] = requirement.items_at("values") else { return None };
+    // The text form has no way to escape a key.
+    if key.contains([',', '=', '!', '\\']) || !matches!(operator, "In" | "NotIn") {
+        return None;
+    }
+    let mut selector = FieldSelector::equals(key, value.as_str()?);
+    selector.requirements[0].negated = operator == "NotIn";
+    Some(selector.to_string())
+}
+
+fn label_term(requirement: &Value) -> Option<String> {
+    Some(Selector::from_json(&json!({"matchExpressions": [requirement]})).ok()?.to_string())
 }
 
 fn rules_status(call: &Call<'_>, namespace: &str) -> Result<Value, Status> {
     if namespace.is_empty() {
         return Err(Status::bad_request("no namespace on request"));
     }
-    let rbac = call.server.authorizer.rbac();
-    let held: Vec<_> = rbac.held(&call.user, namespace).collect();
-    let (paths, resources): (Vec<_>, Vec<_>) =
-        held.iter().flat_map(|held| held.rules()).partition(|rule| rule.is_for_paths());
-    let faults = held.iter().filter_map(|held| held.fault()).collect::<Vec<_>>().join(", ");
-    Ok(json!({"resourceRules": resources, "nonResourceRules": paths, "evaluationError": faults}))
+    Ok(call.server.authorizer.rules(&call.user, namespace))
 }

@@ -3,7 +3,7 @@
 mod coverage;
 mod rule;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use serde::Deserialize;
@@ -85,13 +85,14 @@ impl fmt::Display for Held<'_> {
 #[derive(Debug, Default)]
 struct Scope {
     roles: HashMap<String, Vec<Rule>>,
+    bindings: HashSet<String>,
     users: HashMap<String, Vec<Grant>>,
     groups: HashMap<String, Vec<Grant>>,
 }
 
 impl Scope {
     fn is_empty(&self) -> bool {
-        self.roles.is_empty() && self.users.is_empty() && self.groups.is_empty()
+        self.roles.is_empty() && self.bindings.is_empty()
     }
 
     fn grants_of<'a>(&'a self, user: &'a UserInfo) -> impl Iterator<Item = &'a Grant> {
@@ -120,13 +121,17 @@ impl Rbac {
     /// Records the JSON of a RoleBinding or ClusterRoleBinding, or with `None` its removal.
     pub fn set_binding(&mut self, namespace: &str, name: &str, json: Option<&[u8]>) {
         self.edit(namespace, |scope| {
-            for subjects in [&mut scope.users, &mut scope.groups] {
-                subjects.retain(|_, grants| {
-                    grants.retain(|grant| grant.binding != name);
-                    !grants.is_empty()
-                });
+            // Only a known binding is searched for, so that loading them all takes linear time.
+            if scope.bindings.remove(name) {
+                for subjects in [&mut scope.users, &mut scope.groups] {
+                    subjects.retain(|_, grants| {
+                        grants.retain(|grant| grant.binding != name);
+                        !grants.is_empty()
+                    });
+                }
             }
             let Some(binding) = json.and_then(|json| serde_json::from_slice::<Binding>(json).ok()) else { return };
+            scope.bindings.insert(name.to_owned());
             for mut subject in binding.subjects {
                 let (subjects, key) = match subject.kind.as_str() {
                     "User" => (&mut scope.users, subject.name.clone()),

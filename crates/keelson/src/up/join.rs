@@ -1,6 +1,7 @@
 //! What a node learns from another process's API server before it sets up its network.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ipnet::{IpNet, Ipv4Net};
@@ -17,6 +18,8 @@ const SELF_REVIEWS: Resource = Resource {
     namespaced: false,
 };
 const NODE_PREFIX_LENGTH: u8 = 24;
+const ALLOCATION_CHECKS: usize = 100;
+const ALLOCATION_PAUSE: Duration = Duration::from_millis(50);
 
 /// The node that the client's credentials belong to, if they are a node's.
 pub async fn certified_name(client: &Client) -> Result<Option<String>> {
@@ -35,13 +38,44 @@ pub async fn service_range(client: &Client) -> Result<Option<Ipv4Net>> {
 
 /// The range that the Node `name` has been given, or else the first of `cluster_range` that no other has.
 pub async fn pod_range(client: &Client, name: &str, cluster_range: Ipv4Net) -> Result<Ipv4Net> {
-    let range_of = |node: &Value| first_ipv4(node.items_at("spec.podCIDRs"));
-    if let Some(given) = range_of(&read(client, &format!("/api/v1/nodes/{name}")).await?) {
+    if let Some(given) = given_range(client, name).await? {
         return Ok(given);
     }
-    let taken: Vec<_> = read(client, "/api/v1/nodes").await?.items_at("items").iter().filter_map(range_of).collect();
+    let others = read(client, "/api/v1/nodes").await?;
+    // A node's own credentials do not show which ranges are taken, so the control plane must choose.
+    if others.is_null() {
+        if let Some(given) = ask_for_range(client, name).await? {
+            return Ok(given);
+        }
+        tracing::warn!("no controller gave this node a pod range; see that no other node has its --pod-range");
+    }
+    let taken: Vec<_> = others.items_at("items").iter().filter_map(range_of).collect();
     first_free(cluster_range, &taken)
         .with_context(|| format!("other nodes have all of --pod-range {cluster_range}; give a wider one"))
+}
+
+async fn given_range(client: &Client, name: &str) -> Result<Option<Ipv4Net>> {
+    Ok(range_of(&read(client, &format!("/api/v1/nodes/{name}")).await?))
+}
+
+/// Registers the Node without a range, and waits for one. A cluster need not have a controller that hands them out.
+async fn ask_for_range(client: &Client, name: &str) -> Result<Option<Ipv4Net>> {
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}});
+    match client.api(&Resource::NODES, "").create(&node).await {
+        Err(error) if !error.is_already_exists() => return Err(error).context("cannot register this node"),
+        _ => {}
+    }
+    for _ in 0..ALLOCATION_CHECKS {
+        tokio::time::sleep(ALLOCATION_PAUSE).await;
+        if let Some(given) = given_range(client, name).await? {
+            return Ok(Some(given));
+        }
+    }
+    Ok(None)
+}
+
+fn range_of(node: &Value) -> Option<Ipv4Net> {
+    first_ipv4(node.items_at("spec.podCIDRs"))
 }
 
 /// Keeps the ranges for a start at which the API server does not answer.

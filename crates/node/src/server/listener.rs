@@ -17,6 +17,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::access::Guard;
 use super::messages::Failure;
+use super::revoked::Revoked;
 use crate::context::Context;
 
 const BACKLOG: u32 = 1024;
@@ -69,6 +70,7 @@ struct Port {
     tls: TlsAcceptor,
     verifier: Option<ClientVerifier>,
     guard: Guard,
+    revoked: Revoked,
 }
 
 /// Takes the port now. The future serves on it until it is dropped.
@@ -93,7 +95,8 @@ pub fn listen(context: Arc<Context>) -> Result<impl Future<Output = ()> + Send +
     };
     let listener = bind().map_err(|source| ListenError::Bind { address, source })?;
     let guard = Guard::new(context.client.clone(), config.name.clone());
-    let port = Arc::new(Port { context, tls: tls.into(), verifier, guard });
+    let revoked = Revoked::new(context.client.clone());
+    let port = Arc::new(Port { context, tls: tls.into(), verifier, guard, revoked });
     Ok(async move {
         let mut connections = JoinSet::new();
         loop {
@@ -115,6 +118,9 @@ async fn serve(port: Arc<Port>, socket: TcpStream) -> Result<(), Box<dyn std::er
     let io = tokio::time::timeout(HANDSHAKE_LIMIT, port.tls.accept(socket)).await??;
     let chain = io.get_ref().1.peer_certificates();
     let certificate = port.verifier.as_ref().zip(chain).and_then(|(verifier, chain)| verifier.verify(chain).ok());
+    let standing = port.revoked.admit(chain.filter(|_| certificate.is_some())).await;
+    let certificate = certificate.filter(|_| !standing.is_revoked());
+    let io = standing.guard(io);
     let service = hyper::service::service_fn(move |request: Request<Incoming>| {
         let (port, certificate) = (port.clone(), certificate.clone());
         async move {

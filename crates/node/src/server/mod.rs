@@ -6,6 +6,7 @@ pub mod log_file;
 mod logs;
 mod messages;
 mod reports;
+mod revoked;
 mod rotation;
 mod streams;
 mod system_logs;
