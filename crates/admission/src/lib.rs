@@ -1,9 +1,13 @@
 //! Admission: plugins that may change or refuse a request after it is authorized and before it is stored.
 
+mod always_pull_images;
+mod certificates;
 mod chain;
 mod default_class;
+mod external_ips;
 mod limit_ranger;
 mod namespace_lifecycle;
+mod node_restriction;
 mod plugin;
 mod pod_group;
 mod pod_resize;
@@ -13,6 +17,7 @@ pub mod quota;
 mod runtime_class;
 mod secret_references;
 mod service_account;
+mod settings;
 mod storage;
 mod taints;
 #[cfg(test)]
@@ -20,4 +25,5 @@ mod tests;
 mod topology_labels;
 
 pub use chain::Chain;
-pub use plugin::{Lookup, Mutation, Operation, Plugin, Request};
+pub use plugin::{Lookup, Mutation, Operation, Origin, Plugin, Request, Types};
+pub use settings::Settings;

@@ -1,9 +1,10 @@
 //! What a plugin is given, and what it may do.
 
 use std::fmt::Display;
+use std::ops::ControlFlow;
 
 use async_trait::async_trait;
-use keelson_auth::UserInfo;
+use keelson_auth::{Access, UserInfo};
 use keelson_primitives::{JsonExt, Status};
 use serde_json::Value;
 
@@ -38,6 +39,42 @@ pub struct Request<'a> {
     pub old: Option<&'a Value>,
     /// The rest of the cluster.
     pub cluster: &'a dyn Lookup,
+    /// The API call that this is part of.
+    pub origin: &'a dyn Origin,
+}
+
+/// The API call behind a request: what else it says, and what can be added to its answer.
+#[async_trait]
+pub trait Origin: Sync {
+    /// The resource in the URL, and the kind of the object under admission.
+    fn types(&self) -> Types<'_>;
+
+    /// The `CreateOptions` or `UpdateOptions` of a write, and `null` for a connect. `DeleteOptions` hold only `dryRun`.
+    fn options(&self, operation: Operation, dry_run: bool) -> Value;
+
+    /// Tells the caller something, whether or not the request succeeds. A repeated warning is sent once.
+    fn warn(&self, warning: String);
+
+    /// Adds to the request's audit events, if it has any. The first value for a key stays.
+    fn annotate(&self, key: &str, value: &dyn Display);
+
+    /// Checks that the caller may also do `access`.
+    async fn authorize(&self, access: &Access<'_>) -> Result<(), Status>;
+}
+
+/// What a request is about, in the version that it used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Types<'a> {
+    /// The resource's API group.
+    pub group: &'a str,
+    /// The resource's version, without the group.
+    pub version: &'a str,
+    /// The plural, without the group.
+    pub resource: &'a str,
+    /// The object's `apiVersion`, which for a subresource may be of another group.
+    pub api_version: &'a str,
+    /// The object's `kind`.
+    pub kind: &'a str,
 }
 
 impl Request<'_> {
@@ -60,6 +97,13 @@ pub trait Lookup: Sync {
 
     /// The objects of one namespace, or of a resource without namespaces, by name. An unknown resource has none.
     fn list(&self, resource: &str, namespace: &str) -> Vec<Value>;
+
+    /// Shows `visitor` those objects one at a time until it has seen enough, and returns how many there are.
+    fn visit(&self, resource: &str, namespace: &str, visitor: &mut dyn FnMut(&Value) -> ControlFlow<()>) -> usize {
+        let objects = self.list(resource, namespace);
+        _ = objects.iter().try_for_each(visitor);
+        objects.len()
+    }
 
     /// One label of an object without a namespace, which costs no parsing.
     fn label(&self, resource: &str, name: &str, key: &str) -> Option<String>;

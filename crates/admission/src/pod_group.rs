@@ -9,16 +9,25 @@ use crate::{Mutation, Operation, Plugin, Request};
 
 pub const POD_GROUPS: &str = "podgroups.scheduling.k8s.io";
 
-pub struct PodGroups;
+pub struct PodGroupProtection;
 
 #[async_trait]
-impl Plugin for PodGroups {
+impl Plugin for PodGroupProtection {
     fn handles(&self, request: &Request<'_>) -> bool {
         request.is(Operation::Create, POD_GROUPS)
     }
 
     async fn mutate(&self, _: &Request<'_>, group: &mut Value) -> Result<Mutation, Status> {
         Ok(add_finalizer(group, "scheduling.k8s.io/podgroup-protection"))
+    }
+}
+
+pub struct PodGroupWorkloadExists;
+
+#[async_trait]
+impl Plugin for PodGroupWorkloadExists {
+    fn handles(&self, request: &Request<'_>) -> bool {
+        request.is(Operation::Create, POD_GROUPS)
     }
 
     async fn validate(&self, request: &Request<'_>, group: &Value) -> Result<(), Status> {

@@ -7,6 +7,7 @@ mod images;
 mod indexes;
 mod needs;
 mod pod_resources;
+pub mod pod_security;
 mod ports;
 pub mod quota;
 mod relations;

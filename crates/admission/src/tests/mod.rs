@@ -4,11 +4,14 @@ mod objects;
 mod pods;
 mod quota;
 
-use keelson_auth::UserInfo;
-use keelson_primitives::JsonExt;
+use std::fmt::Display;
+
+use async_trait::async_trait;
+use keelson_auth::{Access, UserInfo};
+use keelson_primitives::{JsonExt, Status};
 use serde_json::{Value, json};
 
-use crate::{Chain, Lookup, Operation, Request};
+use crate::{Chain, Lookup, Operation, Origin, Request, Types};
 
 /// Objects with their resource, all in one namespace.
 struct Cluster(Vec<(&'static str, Value)>);
@@ -28,6 +31,28 @@ impl Lookup for Cluster {
 
     fn revision(&self, _: &str) -> u64 {
         self.0.len() as u64
+    }
+}
+
+/// A caller who may do nothing more, and ignores what it is told.
+pub struct Unprivileged;
+
+#[async_trait]
+impl Origin for Unprivileged {
+    fn types(&self) -> Types<'_> {
+        Types::default()
+    }
+
+    fn options(&self, _: Operation, _: bool) -> Value {
+        Value::Null
+    }
+
+    fn warn(&self, _: String) {}
+
+    fn annotate(&self, _: &str, _: &dyn Display) {}
+
+    async fn authorize(&self, access: &Access<'_>) -> Result<(), Status> {
+        Err(Status::forbidden(access.resource, access.name, "not allowed"))
     }
 }
 
@@ -51,6 +76,7 @@ impl Cluster {
             dry_run: false,
             old,
             cluster: self,
+            origin: &Unprivileged,
         }
     }
 
@@ -69,7 +95,7 @@ impl Cluster {
     }
 }
 
-fn reason(refusal: keelson_primitives::Status) -> String {
+fn reason(refusal: Status) -> String {
     assert!(refusal.is_forbidden(), "{refusal}");
     refusal.message.split_once(" is forbidden: ").unwrap().1.to_owned()
 }
