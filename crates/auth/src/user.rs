@@ -9,10 +9,10 @@ pub const MASTERS_GROUP: &str = "system:masters";
 
 pub(crate) const AUTHENTICATED_GROUP: &str = "system:authenticated";
 pub(crate) const SERVICE_ACCOUNT_PREFIX: &str = "system:serviceaccount:";
-const NODE_PREFIX: &str = "system:node:";
+pub(crate) const NODE_PREFIX: &str = "system:node:";
 
 /// What an authenticator knows about a user.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     /// The name that RBAC bindings refer to.
     pub name: String,
@@ -53,7 +53,8 @@ impl UserInfo {
         Self::authenticated(Identity { name: name.to_owned(), groups, ..Identity::default() })
     }
 
-    pub(crate) fn authenticated(mut identity: Identity) -> Self {
+    /// The user that an authenticator found, with `system:authenticated` added.
+    pub fn authenticated(mut identity: Identity) -> Self {
         let listed = |group: &str| identity.groups.iter().any(|listed| listed == group);
         let group = if identity.name == "system:anonymous" { "system:unauthenticated" } else { AUTHENTICATED_GROUP };
         if !listed(group) && !listed("system:unauthenticated") {

@@ -12,6 +12,7 @@ macro_rules! methods {
 
 mod channel;
 pub mod cri;
+pub mod jwt_signer;
 
 pub use channel::{Channel, Method};
 pub use tonic::{Code, Status, Streaming};

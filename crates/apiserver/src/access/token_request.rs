@@ -13,13 +13,8 @@ use crate::call::Call;
 use crate::wire::body::Response;
 use crate::write::Question;
 
-/// The lifetime that the token volume of every pod asks for. Many programs read that token only once, so it lasts a
-/// year, or as long as the pod. The node still replaces it every hour.
-const AUTOMOUNT_SECONDS: i64 = 3607;
-const EXTENDED_SECONDS: i64 = 365 * 24 * 3600;
-
 pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
-    let (tokens, name) = (&call.server.tokens, call.target.name);
+    let (tokens, name) = (&call.server.authn.tokens, call.target.name);
     let question = Question::of_kind(call, "authentication.k8s.io/v1", "TokenRequest")?;
     let mut request = question.read(body, keelson_kinds::default_token_request).await?;
     let account = call.stored()?;
@@ -48,13 +43,18 @@ pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
         bind(call, wanted, &mut holder)?;
     }
     let audiences: Vec<_> = request.strings_at("spec.audiences").map(str::to_owned).collect();
-    let (start, seconds) = (now.as_second(), request.int_at("spec.expirationSeconds"));
-    let is_extended = seconds == AUTOMOUNT_SECONDS && holder.pod.is_some() && audiences == tokens.audiences();
-    holder.stale_after = is_extended.then_some(start + seconds);
-    let valid = start..start + if is_extended { EXTENDED_SECONDS } else { seconds };
-    let claims = Claims::new(tokens.issuer.url(), Uuid::new_v4().to_string(), holder, audiences, valid);
+    let (start, asked) = (now.as_second(), request.int_at("spec.expirationSeconds"));
+    let is_for_pod_and_api = holder.pod.is_some() && audiences.iter().all(|it| tokens.audiences().contains(it));
+    let (seconds, extended) = tokens.lifetimes.grant(asked, is_for_pod_and_api);
+    if seconds < asked {
+        call.warn(vec![format!("requested expiration of {asked} seconds shortened to {seconds} seconds")]);
+        request.set_at("spec.expirationSeconds", seconds);
+    }
+    holder.stale_after = extended.map(|_| start + seconds);
+    let valid = start..start + extended.unwrap_or(seconds);
+    let claims = Claims::new(tokens.issuer(), Uuid::new_v4().to_string(), holder, audiences, valid);
 
-    let token = tokens.issuer.key().sign(&claims).map_err(Status::internal)?;
+    let token = tokens.sign(&claims).await?;
     let expiry = time::format(now + SignedDuration::from_secs(seconds));
     request.set_at("status", json!({"token": token, "expirationTimestamp": expiry}));
     question.answer(request)
@@ -65,7 +65,7 @@ fn reference(object: &Object) -> ObjectRef {
 }
 
 fn bind(call: &Call<'_>, wanted: &Value, holder: &mut Holder) -> Result<(), Status> {
-    let (tokens, namespace) = (&call.server.tokens, call.target.namespace);
+    let (tokens, namespace) = (&call.server.authn.tokens, call.target.namespace);
     let api_version = wanted.str_at("apiVersion");
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
     match (group, wanted.str_at("kind")) {

@@ -1,16 +1,26 @@
-//! Bound service-account tokens: JSON Web Tokens that name an account, and perhaps an object that they die with.
+//! Bearer tokens. Those of service accounts are JSON Web Tokens that name an account, and perhaps an object that they
+//! die with.
 
+pub mod bootstrap;
 mod claims;
 mod key;
+pub mod legacy;
+mod public_key;
+mod static_file;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use parking_lot::Mutex;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use parking_lot::{Mutex, RwLock};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 pub use self::claims::{Claims, Holder, ObjectRef};
 pub use self::key::{KeyError, SigningKey};
+pub use self::public_key::{PublicKey, PublicKeyError};
+pub use self::static_file::{StaticTokens, TokenFileError};
 use crate::UserInfo;
 
 /// The cache keeps at least this many tokens, and at most twice as many.
@@ -24,6 +34,10 @@ pub enum TokenError {
     /// It is no token of this issuer.
     #[error("invalid bearer token")]
     Foreign,
+
+    /// It names this issuer, and a key that is not known.
+    #[error("[invalid bearer token, no key with the token's key id is known]")]
+    UnknownKey,
 
     /// It is past its expiry.
     #[error("[invalid bearer token, service account token has expired]")]
@@ -51,17 +65,32 @@ pub struct Verified {
     pub user: UserInfo,
 }
 
-/// Issues tokens and checks them.
+impl Verified {
+    /// Whether it is the token of a Secret, which has no audience of its own.
+    pub fn is_legacy(&self) -> bool {
+        self.claims.issuer == legacy::ISSUER
+    }
+}
+
+/// Issues tokens with a key of its own, and checks them.
 pub struct Issuer {
     url: String,
     key: SigningKey,
-    recent: Mutex<Recent>,
+    verifier: Verifier,
 }
 
 impl Issuer {
     /// An issuer that calls itself `url`.
     pub fn new(url: String, key: SigningKey) -> Self {
-        Self { url, key, recent: Mutex::default() }
+        let verifier = Verifier::new(vec![url.clone()], vec![key.public().clone()]);
+        Self { url, key, verifier }
+    }
+
+    /// Also accepts the tokens of its earlier names and keys.
+    #[must_use]
+    pub fn with_former(self, urls: &[String], keys: Vec<PublicKey>) -> Self {
+        let urls = [&self.url].into_iter().chain(urls).cloned().collect();
+        Self { verifier: Verifier::new(urls, [vec![self.key.public().clone()], keys].concat()), ..self }
     }
 
     /// The `iss` of its tokens.
@@ -74,12 +103,71 @@ impl Issuer {
         &self.key
     }
 
-    /// Checks a token's signature, its times against `now` in Unix seconds, and that it is for one of `audiences`.
-    /// Whether its objects still exist is for the caller to check.
+    /// What checks them.
+    pub fn verifier(&self) -> &Verifier {
+        &self.verifier
+    }
+
+    /// As [`Verifier::verify`].
     pub fn verify(&self, token: &str, audiences: &[String], now: i64) -> Result<Arc<Verified>, TokenError> {
-        let verified = self.check_signature(token).ok_or(TokenError::Foreign)?;
+        self.verifier.verify(token, audiences, now)
+    }
+}
+
+/// Checks tokens against a set of keys that may change.
+pub struct Verifier {
+    issuers: Vec<String>,
+    trust: RwLock<Arc<Trust>>,
+}
+
+/// Keys, and the tokens that they signed. Both are replaced together, so that no token outlives its key.
+#[derive(Default)]
+struct Trust {
+    keys: Vec<PublicKey>,
+    recent: Mutex<Recent>,
+}
+
+/// What a token's header and payload say about who signed it.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Origin {
+    iss: String,
+    kid: String,
+}
+
+impl Verifier {
+    /// Accepts what one of `keys` signed in the name of one of `issuers`, or for a Secret.
+    pub fn new(issuers: Vec<String>, keys: Vec<PublicKey>) -> Self {
+        let verifier = Self { issuers, trust: RwLock::default() };
+        verifier.set_keys(keys);
+        verifier
+    }
+
+    /// The keys in use.
+    pub fn keys(&self) -> Vec<PublicKey> {
+        self.trust.read().keys.clone()
+    }
+
+    /// Replaces the keys. The tokens of one that is left out stop working at once.
+    pub fn set_keys(&self, given: Vec<PublicKey>) {
+        let mut keys = Vec::new();
+        for key in given {
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
+        }
+        let mut trust = self.trust.write();
+        if trust.keys != keys {
+            *trust = Arc::new(Trust { keys, recent: Mutex::default() });
+        }
+    }
+
+    /// Checks a token's signature, its times against `now` in Unix seconds, and that it is for one of `audiences`.
+    /// Whether its objects still exist is for the caller to check, as is the audience of a legacy token.
+    pub fn verify(&self, token: &str, audiences: &[String], now: i64) -> Result<Arc<Verified>, TokenError> {
+        let verified = self.check_signature(token)?;
         let claims = &verified.claims;
-        if !audiences.iter().any(|audience| claims.audiences.contains(audience)) {
+        if !verified.is_legacy() && !audiences.iter().any(|audience| claims.audiences.contains(audience)) {
             Err(TokenError::Audience { has: claims.audiences.clone(), wanted: audiences.to_vec() })
         } else if now - LEEWAY_SECONDS > claims.expires {
             Err(TokenError::Expired)
@@ -90,19 +178,40 @@ impl Issuer {
         }
     }
 
-    fn check_signature(&self, token: &str) -> Option<Arc<Verified>> {
-        let hash: Hash = digest(&SHA256, token.as_bytes()).as_ref().try_into().ok()?;
-        if let Some(known) = self.recent.lock().get(hash) {
-            return Some(known);
+    fn check_signature(&self, token: &str) -> Result<Arc<Verified>, TokenError> {
+        let (trust, hash) = (self.trust.read().clone(), hash(token));
+        if let Some(known) = trust.recent.lock().get(hash) {
+            return Ok(known);
         }
-        let claims = self.key.verify(token).filter(|claims| claims.issuer == self.url)?;
+        // The tokens of other issuers cost no signature check.
+        let issuer = segment::<Origin>(token, 1)?.iss;
+        if issuer != legacy::ISSUER && !self.issuers.contains(&issuer) {
+            return Err(TokenError::Foreign);
+        }
+        let id = segment::<Origin>(token, 0)?.kid;
+        let mut candidates = trust.keys.iter().filter(|key| id.is_empty() || key.id == id).peekable();
+        candidates.peek().ok_or(TokenError::UnknownKey)?;
+        candidates.find(|key| key.signed(token)).ok_or(TokenError::Foreign)?;
+        let claims = match issuer.as_str() {
+            legacy::ISSUER => segment::<legacy::LegacyClaims>(token, 1)?.into_claims().ok_or(TokenError::Foreign)?,
+            _ => segment::<Claims>(token, 1)?,
+        };
         let verified = Arc::new(Verified { user: claims.user(), claims });
-        self.recent.lock().insert(hash, verified.clone());
-        Some(verified)
+        trust.recent.lock().insert(hash, verified.clone());
+        Ok(verified)
     }
 }
 
+fn segment<T: DeserializeOwned>(token: &str, index: usize) -> Result<T, TokenError> {
+    let json = token.split('.').nth(index).and_then(|text| BASE64_URL_SAFE_NO_PAD.decode(text).ok());
+    json.and_then(|json| serde_json::from_slice(&json).ok()).ok_or(TokenError::Foreign)
+}
+
 type Hash = [u8; 32];
+
+fn hash(token: &str) -> Hash {
+    digest(&SHA256, token.as_bytes()).as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
 
 /// Tokens that need no further signature check, by their hash. One that goes unused for a generation is forgotten.
 #[derive(Default)]
@@ -178,8 +287,10 @@ mod tests {
         let (signed, signature) = good.rsplit_once('.').unwrap();
         let (header, payload) = signed.split_once('.').unwrap();
         let longer = serde_json::to_vec(&Claims { expires: 9000, ..claims("here") }).unwrap();
+        let strange = other.key().sign(&claims("here")).unwrap();
+        assert_eq!(user(&issuer, &strange, "api", 1500), Err(TokenError::UnknownKey));
         let cases = [
-            ("another key", other.key().sign(&claims("here")).unwrap()),
+            ("another key", format!("{signed}.{}", strange.rsplit('.').next().unwrap())),
             ("another issuer", issuer.key().sign(&claims("there")).unwrap()),
             ("changed claims", format!("{header}.{}.{signature}", BASE64_URL_SAFE_NO_PAD.encode(longer))),
             ("unsigned", format!("{}.{payload}.", BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#))),
@@ -194,12 +305,23 @@ mod tests {
     fn the_key_decides_the_algorithm() {
         let rsa = key(RsaKeyPair::generate(KeySize::Rsa2048).unwrap().as_der().unwrap().as_ref());
         let (p256, p384) = (elliptic(&ECDSA_P256_SHA256_FIXED_SIGNING), elliptic(&ECDSA_P384_SHA384_FIXED_SIGNING));
+        let p521 = elliptic(&ECDSA_P521_SHA512_FIXED_SIGNING);
         for (key, algorithm, number, digits) in
-            [(p256, "ES256", "y", 43), (p384, "ES384", "y", 64), (rsa, "RS256", "n", 342)]
+            [(p256, "ES256", "y", 43), (p384, "ES384", "y", 64), (p521, "ES512", "y", 88), (rsa, "RS256", "n", 342)]
         {
             assert_eq!((key.algorithm(), key.jwk()[number].as_str().unwrap().len()), (algorithm, digits));
-            assert_eq!(key.verify(&key.sign(&claims("here")).unwrap()).unwrap().id, "id");
+            assert!(key.public().signed(&key.sign(&claims("here")).unwrap()));
         }
+    }
+
+    #[test]
+    fn a_former_name_and_key_hold_until_the_key_is_withdrawn() {
+        let old = elliptic(&ECDSA_P256_SHA256_FIXED_SIGNING);
+        let issuer = issuer().with_former(&["there".into()], vec![old.public().clone()]);
+        let token = old.sign(&claims("there")).unwrap();
+        assert!(user(&issuer, &token, "api", 1500).is_ok());
+        issuer.verifier().set_keys(vec![issuer.key().public().clone()]);
+        assert_eq!(user(&issuer, &token, "api", 1500), Err(TokenError::UnknownKey));
     }
 
     #[test]
