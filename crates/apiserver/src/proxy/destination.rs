@@ -1,19 +1,19 @@
-//! Where the `[SCHEME:]NAME[:PORT]` of a proxy path leads, and which addresses may be dialled at all.
+//! Where the `[SCHEME:]NAME[:PORT]` of a proxy path leads.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use keelson_admission::Lookup;
 use keelson_primitives::{JsonExt, Status};
 use keelson_store::Filter;
 use serde_json::Value;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::exchange::Fault;
 use super::kubelet::{self, Errand};
 use crate::NodeStream;
 use crate::call::Call;
+use crate::outbound::guard::Reach;
 use crate::registry::Registry;
 
 pub const DIAL_DEADLINE: Duration = Duration::from_secs(30);
@@ -35,23 +35,8 @@ impl Dialable {
     /// Whoever may write a status chooses the address, and must not reach the server's own machine or its cloud's
     /// metadata that way.
     fn new(ip: &str, port: u16) -> Result<Self, Status> {
-        let allowed = ip.parse().ok().filter(|ip| is_routable(*ip));
+        let allowed = ip.parse().ok().filter(|ip| Reach::Routable.allows(*ip));
         allowed.map(|ip| Self(SocketAddr::new(ip, port))).ok_or_else(|| Status::bad_request("address not allowed"))
-    }
-}
-
-pub fn is_routable(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => {
-            !(ip.octets()[0] == 0 || ip.is_loopback() || ip.is_link_local() || ip.is_multicast() || ip.is_broadcast())
-        }
-        IpAddr::V6(ip) => match ip.segments() {
-            // An IPv4 address in disguise: compatible, mapped or behind NAT64. `::` and `::1` fall in 0.0.0.0/8.
-            [0, 0, 0, 0, 0, 0 | 0xffff, ..] | [0x64, 0xff9b, 0, 0, 0, 0, ..] => {
-                is_routable(Ipv4Addr::from_bits(ip.to_bits() as u32).into())
-            }
-            _ => !(ip.is_unicast_link_local() || ip.is_multicast()),
-        },
     }
 }
 
@@ -98,8 +83,7 @@ impl Destination {
             Self::Socket { address, tls } => (address.0, *tls),
         };
         let connect = async {
-            let socket = TcpStream::connect(address).await?;
-            socket.set_nodelay(true)?;
+            let socket = Reach::Routable.dial_any([address]).await?;
             if !tls {
                 return Ok::<Box<dyn NodeStream>, Fault>(Box::new(socket));
             }

@@ -41,7 +41,7 @@ pub async fn forward(call: &Call<'_>, head: &Parts, body: Body, upgrade: Option<
     let destination = Destination::of(call)?;
     if upgrade.is_some() && matches!(destination, Destination::Kubelet(_)) {
         // A WebSocket starts with a GET, but the right to read must not be enough to run a command.
-        call.authorize(Verb::Create.as_str())?;
+        call.authorize(Verb::Create.as_str()).await?;
     }
     let (prefix, path) =
         split_path(head.uri.path(), !call.target.namespace.is_empty()).ok_or_else(Status::no_such_path)?;

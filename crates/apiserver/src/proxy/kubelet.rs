@@ -1,6 +1,5 @@
 //! Reaches the kubelet API of a node: in this process, or over TLS at the address in the node's status.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,12 +10,12 @@ use keelson_pki::{Identity, PkiError};
 use keelson_primitives::JsonExt;
 use rustls::ClientConfig;
 use serde_json::Value;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::destination::{DIAL_DEADLINE, is_routable};
+use super::destination::DIAL_DEADLINE;
 use super::exchange::{self, Fault};
 use crate::NodeStream;
+use crate::outbound::guard::Reach;
 use crate::server::Shared;
 use crate::wire::body;
 
@@ -55,13 +54,7 @@ impl KubeletAccess {
     async fn dial(&self, node: &Value, errand: Errand) -> Result<Box<dyn NodeStream>, Fault> {
         let no_address = || format!("no preferred addresses found; known addresses: {}", node.at("status.addresses"));
         let host = preferred_address(node, &self.address_types).ok_or_else(no_address)?;
-        let found = tokio::net::lookup_host((host, port(node))).await?;
-        let addresses: Vec<SocketAddr> = found.filter(|address| errand.may_reach(address.ip())).collect();
-        if addresses.is_empty() {
-            return Err("address not allowed".into());
-        }
-        let socket = TcpStream::connect(&addresses[..]).await?;
-        socket.set_nodelay(true)?;
+        let socket = errand.reach().dial(host, port(node)).await?;
         let tls = if errand == Errand::UnverifiedLog { &self.unverified } else { &self.tls };
         Ok(Box::new(TlsConnector::from(tls.clone()).connect(host.to_owned().try_into()?, socket).await?))
     }
@@ -80,8 +73,8 @@ pub enum Errand {
 
 impl Errand {
     /// A kubelet may share the server's machine, but a client must not reach whatever else listens on its loopback.
-    fn may_reach(self, ip: IpAddr) -> bool {
-        is_routable(ip) || (self != Self::Proxy && ip.is_loopback())
+    fn reach(self) -> Reach {
+        if self == Self::Proxy { Reach::Routable } else { Reach::RoutableOrLoopback }
     }
 }
 
@@ -138,7 +131,7 @@ mod tests {
     fn loopback_is_for_logs_and_streams_only() {
         for (ip, fixed, any) in [("192.0.2.1", true, true), ("127.0.0.1", true, false), ("169.254.1.2", false, false)] {
             let ip = ip.parse().unwrap();
-            assert_eq!((Errand::Fixed.may_reach(ip), Errand::Proxy.may_reach(ip)), (fixed, any), "{ip}");
+            assert_eq!((Errand::Fixed.reach().allows(ip), Errand::Proxy.reach().allows(ip)), (fixed, any), "{ip}");
         }
     }
 }
