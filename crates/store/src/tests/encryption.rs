@@ -170,3 +170,14 @@ fn faults_in_a_configuration_are_named_without_the_key() {
         assert!(message.contains(complaint) && !message.contains(&secret[..12]), "{message}");
     }
 }
+
+/// The file holds what kube-apiserver v1.34 wrote to etcd for an empty object, once with each provider.
+#[test]
+fn upstreams_values_are_read() {
+    let providers = ["aescbc", "aesgcm", "secretbox"].map(|kind| provider(kind, "one", &[1; 32]));
+    let keys = for_secrets(&providers.each_ref());
+    for (key, value) in include_str!("upstream_values.txt").lines().map(|line| line.split_once(' ').unwrap()) {
+        let plain = keys.open(key, &BASE64_STANDARD.decode(value).unwrap()).unwrap().plain;
+        assert!(plain.starts_with(b"k8s\0") && String::from_utf8_lossy(&plain).contains("default"), "{key}");
+    }
+}
