@@ -133,7 +133,7 @@ impl Authenticator {
     ) -> Result<Self, SetupError> {
         let mut client_ca_pem = config.client_ca_pem.clone();
         if let Some(further) = &settings.client_ca_pem {
-            ClientVerifier::new(further).map_err(|error| SetupError::flag("--client-ca-file", error))?;
+            ClientVerifier::new(further).map_err(|error| SetupError::flag("--api-client-ca-file", error))?;
             client_ca_pem = format!("{}\n{further}", client_ca_pem.trim_end());
         }
         let clients = ClientVerifier::new(&client_ca_pem).map_err(SetupError::Authority)?;

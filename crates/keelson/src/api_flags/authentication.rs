@@ -19,9 +19,10 @@ pub struct AuthenticationFlags {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     anonymous_auth: Option<bool>,
 
+    // Not `--client-ca-file`: that is the kubelet API's, and whom a node trusts must not become a user of the cluster.
     /// Authorities whose client certificates are trusted, beside the cluster's own
     #[arg(long, value_name = "FILE")]
-    client_ca_file: Option<PathBuf>,
+    api_client_ca_file: Option<PathBuf>,
 
     /// Lines of token,user,uid,"group,group"
     #[arg(long, value_name = "FILE")]
@@ -117,7 +118,7 @@ impl AuthenticationFlags {
         let defaults = Settings::default();
         Ok(Settings {
             anonymous: self.anonymous_auth,
-            client_ca_pem: self.client_ca_file.as_deref().map(read).transpose()?,
+            client_ca_pem: self.api_client_ca_file.as_deref().map(read).transpose()?,
             issuers: self.service_account_issuer.clone(),
             api_audiences: self.api_audiences.clone(),
             verification_keys,

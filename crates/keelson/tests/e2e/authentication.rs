@@ -79,7 +79,7 @@ fn only_the_front_proxy_names_users_in_headers() {
         "--components=api",
         "--requestheader-allowed-names=gate",
         &file_flag(&cluster, "requestheader-client-ca-file", proxies.certificate()),
-        &file_flag(&cluster, "client-ca-file", partners.certificate()),
+        &file_flag(&cluster, "api-client-ca-file", partners.certificate()),
         &file_flag(&cluster, "token-auth-file", "open-sesame,bob,7,\"dev,qa\"\r\n"),
     ]);
     let headers = [("x-remote-user", "ada"), ("x-remote-group", "ops"), ("x-remote-group", "sre")];
@@ -204,8 +204,8 @@ fn a_bootstrap_token_logs_in_and_signs_until_it_expires() {
 fn a_setting_that_cannot_work_is_named() {
     let cluster = cluster();
     let authority = Authority::generate("both").unwrap();
-    let shared =
-        ["client-ca-file", "requestheader-client-ca-file"].map(|it| file_flag(&cluster, it, authority.certificate()));
+    let shared = ["api-client-ca-file", "requestheader-client-ca-file"]
+        .map(|it| file_flag(&cluster, it, authority.certificate()));
     let cases = [
         (shared.to_vec(), "--requestheader-allowed-names"),
         (vec![file_flag(&cluster, "token-auth-file", "open-sesame,bob")], "line 1 must have at least 3 columns"),
