@@ -1,50 +1,74 @@
 //! Accepts TLS connections and speaks HTTP/1.1 or HTTP/2 on them.
 
+mod link;
+mod outbox;
+mod roster;
+mod streams;
+
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt, NeverError};
 use hyper::body::Incoming;
 use hyper::service::Service;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use keelson_auth::ClientCertificate;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::ApiServer;
-use crate::wire::body::{RequestBody, Response};
+use crate::wire::body::{CHUNK_BYTES, RequestBody};
+use crate::{ApiServer, authn};
+pub use link::{Connections, Link};
+use outbox::Outgoing;
+pub use outbox::STALL_SECONDS;
+use roster::Holder;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-const HEADER_DEADLINE: Duration = Duration::from_secs(90);
 const PING_INTERVAL: Duration = Duration::from_secs(180);
 /// How long requests in flight get to finish at a stop. Followed logs are cut off then.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
-/// A client keeps all its watches on one connection, and a node has one for each ConfigMap and Secret in use.
-const MAX_STREAMS: u32 = 4096;
+/// Room for the longest URL, of 64 KiB, in which the command line of an exec travels, and as much again.
+const MAX_HEADER_BYTES: u32 = 128 << 10;
 
 /// Answers the requests of one connection.
 struct Peer {
     server: ApiServer,
+    link: Arc<Link>,
     /// Verified once, after the handshake.
-    certificate: Option<ClientCertificate>,
+    certificate: authn::Certificate,
 }
 
 impl Service<http::Request<Incoming>> for Peer {
-    type Response = Response;
+    type Response = http::Response<Outgoing>;
     type Error = Infallible;
-    type Future = NeverError<BoxFuture<'static, Response>>;
+    type Future = NeverError<BoxFuture<'static, Self::Response>>;
 
     fn call(&self, mut request: http::Request<Incoming>) -> Self::Future {
-        let certified = self.certificate.as_ref().and_then(|it| it.user_at(SystemTime::now()));
-        let user = self.server.0.tokens.authenticate(certified, request.headers_mut());
-        self.server.respond(user, request.map(RequestBody::Network)).never_error()
+        let (server, mut exchange) = (&self.server.0, self.link.begin());
+        let claim = server.authn.claim(&self.certificate, &mut request);
+        server.audit.note_peer(&mut request, self.link.address);
+        request.extensions_mut().insert(self.link.clone());
+        // Until there is a user to charge, the address pays: checking credentials takes time too.
+        let pace = (!self.link.has_user()).then(|| server.flow.pace(Holder::stranger(self.link.address)));
+        let mut answer = self.server.respond(claim, request.map(RequestBody::Network));
+        let answered = async move {
+            if !exchange.link.outbox.has_room() {
+                Box::pin(exchange.link.outbox.clone().room()).await;
+            }
+            let response = match pace {
+                Some(mut pace) => pace.run(std::pin::Pin::new(&mut answer)).await,
+                None => answer.await,
+            };
+            exchange.is_answered = true;
+            response.map(|body| Outgoing::new(body, exchange, streams::current()))
+        };
+        answered.boxed().never_error()
     }
 }
 
@@ -60,8 +84,11 @@ impl ApiServer {
                 () = stop.cancelled() => break,
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept() => match accepted {
-                    Ok((socket, _)) => {
-                        connections.spawn(self.clone().serve_connection(socket, acceptor.clone(), stop.child_token()));
+                    Ok((socket, address)) => {
+                        let link = self.0.connections.open(address.ip().to_canonical());
+                        let closed = link.closed.clone();
+                        let serving = self.clone().serve_connection(socket, link, acceptor.clone(), stop.child_token());
+                        connections.spawn(closed.run_until_cancelled_owned(Box::pin(serving)));
                     }
                     Err(error) => {
                         // Out of descriptors, most likely. Trying again at once would spin.
@@ -79,38 +106,65 @@ impl ApiServer {
         }
     }
 
-    async fn serve_connection(self, socket: TcpStream, acceptor: TlsAcceptor, stop: CancellationToken) {
-        let handshake = async {
-            socket.set_nodelay(true)?;
-            timeout(HANDSHAKE_DEADLINE, acceptor.accept(socket)).await?
-        };
-        let stream = match stop.run_until_cancelled(handshake).await {
-            Some(Ok(stream)) => stream,
+    async fn serve_connection(
+        self,
+        socket: TcpStream,
+        link: Arc<Link>,
+        acceptor: TlsAcceptor,
+        stop: CancellationToken,
+    ) {
+        let handshake = Box::pin(async {
+            let greeting = pin!(async {
+                socket.set_nodelay(true)?;
+                let stream = acceptor.accept(socket).await?;
+                let chain = stream.get_ref().1.peer_certificates();
+                let standing = self.0.revocations.admit(chain);
+                let certificate = match standing.is_revoked() {
+                    true => authn::Certificate::REFUSED,
+                    false => self.0.authn.certificate(chain.unwrap_or_default()),
+                };
+                std::io::Result::Ok((TokioIo::new(standing.guard(stream)), certificate))
+            });
+            timeout(HANDSHAKE_DEADLINE, self.0.flow.pace(Holder::stranger(link.address)).run(greeting)).await?
+        });
+        let (stream, certificate) = match stop.run_until_cancelled(handshake).await {
+            Some(Ok(greeted)) => greeted,
             Some(Err(error)) => return tracing::debug!("TLS handshake failed: {error}"),
             None => return,
         };
-        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| {
-            let verified = self.0.client_verifier.verify(chain);
-            let subject = verified.inspect_err(|error| tracing::debug!("client certificate refused: {error}")).ok()?;
-            ClientCertificate::new(subject, chain.first()?)
-        });
-        let service = Peer { server: self, certificate };
+        if certificate.is_trusted() {
+            link.note_trusted_certificate();
+        }
 
-        let mut builder = auto::Builder::new(TokioExecutor::new());
-        builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
-        builder.http2().timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).max_concurrent_streams(MAX_STREAMS);
-        // A command line travels in the URL of an exec.
-        builder.http2().max_header_list_size(1 << 20);
-        let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-        let outcome = match stop.run_until_cancelled(connection.as_mut()).await {
-            Some(outcome) => outcome,
-            None => {
+        let builder = self.http_settings();
+        let service = Peer { server: self, link: link.clone(), certificate };
+        let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
+        let outcome = tokio::select! {
+            biased;
+            outcome = connection.as_mut() => outcome,
+            () = link.outbox.stalled() => Err("the client does not read".into()),
+            () = stop.cancelled() => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
+            }
+            () = link.idle() => {
+                connection.as_mut().graceful_shutdown();
+                timeout(DRAIN_DEADLINE, connection).await.unwrap_or(Ok(()))
             }
         };
         if let Err(error) = outcome {
             tracing::debug!("connection ended: {error}");
         }
+    }
+
+    fn http_settings(&self) -> auto::Builder<streams::Executor> {
+        let mut builder = auto::Builder::new(streams::Executor);
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(link::IDLE_DEADLINE);
+        // Without `writev` the pieces of an answer would be copied, and the copies not counted as unsent.
+        builder.http1().max_buf_size(MAX_HEADER_BYTES as usize).writev(true);
+        builder.http2().timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL);
+        builder.http2().max_concurrent_streams(self.0.flow.settings.max_streams_per_connection);
+        builder.http2().max_header_list_size(MAX_HEADER_BYTES).max_send_buf_size(2 * CHUNK_BYTES);
+        builder
     }
 }

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
 use compact_str::CompactString;
@@ -101,7 +102,7 @@ impl Audience {
         }
     }
 
-    fn tell_watchers(&self, change: &Change, wakers: &mut Vec<Waker>) {
+    fn tell_watchers(&self, change: &Change, queued_bytes: &Arc<AtomicUsize>, wakers: &mut Vec<Waker>) {
         let object = change.object();
         let value = object.indexed_value();
         let former_value = change.old.as_ref().and_then(|old| old.indexed_value()).filter(|old| Some(*old) != value);
@@ -119,7 +120,7 @@ impl Audience {
             if change.revision > watcher.after
                 && let Some(event) = events.seen_through(&watcher.filter)
             {
-                wakers.extend(watcher.push(event));
+                wakers.extend(watcher.push(event, queued_bytes));
             }
         }
     }
@@ -131,6 +132,7 @@ pub(crate) struct Audiences {
     /// By `TableId`.
     pub tables: Vec<Audience>,
     pub closed: bool,
+    queued_bytes: Arc<AtomicUsize>,
 }
 
 impl Audiences {
@@ -138,7 +140,9 @@ impl Audiences {
     pub fn tell(&mut self, changes: &[Change]) -> Vec<Waker> {
         let mut wakers = Vec::new();
         changes.iter().for_each(|change| self.tables[change.table].tell_observers(change));
-        changes.iter().for_each(|change| self.tables[change.table].tell_watchers(change, &mut wakers));
+        changes
+            .iter()
+            .for_each(|change| self.tables[change.table].tell_watchers(change, &self.queued_bytes, &mut wakers));
         wakers
     }
 

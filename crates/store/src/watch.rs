@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -17,6 +19,9 @@ use crate::{Filter, Object, Revision, Snapshot, WatchEnded};
 
 /// A watcher with more than this waiting is closed. The objects are shared with history and other watchers.
 pub(crate) const MAX_QUEUED_BYTES: usize = 64 << 20;
+/// While all watchers together keep more than this alive, one that is [`LAGGING_BYTES`] behind is closed.
+const MAX_QUEUED_BYTES_IN_ALL: usize = 80 << 20;
+const LAGGING_BYTES: usize = 4 << 20;
 /// A batch ends once it has reached this size.
 const BATCH_BYTES: usize = 256 << 10;
 
@@ -58,6 +63,16 @@ struct Payload {
     kind: EventKind,
     object: Arc<Object>,
     encodings: Mutex<Vec<(CompactString, Bytes)>>,
+    /// The total that counts it, from when it was first queued.
+    counted_in: OnceLock<Arc<AtomicUsize>>,
+}
+
+impl Drop for Payload {
+    fn drop(&mut self) {
+        if let Some(total) = self.counted_in.get() {
+            total.fetch_sub(self.object.json.len(), Relaxed);
+        }
+    }
 }
 
 /// One watch event.
@@ -66,7 +81,7 @@ pub struct Event(Arc<Payload>);
 
 impl Event {
     pub(crate) fn new(kind: EventKind, object: Arc<Object>) -> Self {
-        Self(Arc::new(Payload { kind, object, encodings: Mutex::default() }))
+        Self(Arc::new(Payload { kind, object, encodings: Mutex::default(), counted_in: OnceLock::new() }))
     }
 
     /// What happened.
@@ -127,14 +142,20 @@ impl Watcher {
         Self { filter, after, queue: Mutex::new(Queue { events: backlog, ..Queue::default() }) }
     }
 
-    /// Returns the waker to call once the commit's other events have been queued too.
-    pub fn push(&self, event: Event) -> Option<Waker> {
+    /// Returns the waker to call once the commit's other events have been queued too. `in_all` is the size of the
+    /// events that wait for any watcher, each counted once.
+    pub fn push(&self, event: Event, in_all: &Arc<AtomicUsize>) -> Option<Waker> {
         let mut queue = self.queue.lock();
         if queue.ended.is_some() {
             return None;
         }
         queue.bytes += event.size();
-        if queue.bytes > MAX_QUEUED_BYTES {
+        event.0.counted_in.get_or_init(|| {
+            in_all.fetch_add(event.size(), Relaxed);
+            in_all.clone()
+        });
+        let allowed = if in_all.load(Relaxed) > MAX_QUEUED_BYTES_IN_ALL { LAGGING_BYTES } else { MAX_QUEUED_BYTES };
+        if queue.bytes > allowed {
             queue.events = VecDeque::new();
             queue.ended = Some(WatchEnded::TooSlow);
         } else {

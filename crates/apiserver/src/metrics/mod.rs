@@ -29,6 +29,7 @@ impl ApiServer {
 pub fn all(server: &Shared) -> String {
     let mut page = Page::default();
     server.requests.write(&mut page);
+    server.flow.write_metrics(&mut page);
     write_storage(server, &mut page);
     write_build(server, &mut page);
     process::write(&mut page);

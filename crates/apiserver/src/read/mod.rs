@@ -6,6 +6,7 @@ mod options;
 mod render;
 mod shard;
 mod watch;
+mod wide_selector;
 
 use std::time::Duration;
 

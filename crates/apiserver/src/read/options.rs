@@ -39,6 +39,7 @@ impl<'a> ListOptions<'a> {
             filter.also = Some(Arc::new(move |object| shard.contains(object)));
             spelling
         });
+        super::wide_selector::arrange(&mut filter);
         let limit = query.integer("limit")?.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
         let timeout_seconds = query.integer("timeoutSeconds")?.filter(|seconds| *seconds != 0);
         validate(query, watch).map_err(|errors| Status::invalid("ListOptions.meta.k8s.io", "", errors))?;

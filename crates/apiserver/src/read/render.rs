@@ -23,8 +23,8 @@ use crate::wire::encode;
 use crate::wire::media::{Accepted, Encoding, View};
 
 const METADATA_HEAD: &[u8] = br#"{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":"#;
-/// A long conversion lets other requests run after this many objects.
-const OBJECTS_PER_TURN: usize = 64;
+/// A long conversion lets other requests run after this much stored JSON.
+const BYTES_PER_TURN: usize = 64 << 10;
 
 /// An object in its storage version.
 pub enum Item {
@@ -178,11 +178,14 @@ impl Renderer {
         objects: &[Arc<Object>],
         take: &mut (dyn FnMut(Value) -> Result<(), Status> + Send),
     ) -> Result<(), Status> {
-        for (turn, objects) in objects.chunks(OBJECTS_PER_TURN).enumerate() {
-            if turn > 0 {
+        let mut since_pause = 0;
+        for object in objects {
+            if since_pause >= BYTES_PER_TURN {
                 tokio::task::yield_now().await;
+                since_pause = 0;
             }
-            objects.iter().try_for_each(|object| take(self.list_item(object.to_value())))?;
+            since_pause += object.json().len();
+            take(self.list_item(object.to_value()))?;
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! Watches: a response that goes on, one event after another.
 
 use std::io;
-use std::ops::Range;
 use std::pin::Pin;
 use std::time::Duration;
 
@@ -23,8 +22,6 @@ use crate::wire::encode;
 use crate::wire::media::{Encoding, View};
 
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(60);
-/// Without a timeout of its own a watch lasts for a random time in this range, so that clients do not all return at once.
-const DEFAULT_TIMEOUT_SECONDS: Range<u64> = 1800..3600;
 
 pub async fn watch(call: &Call<'_>) -> Result<Response, Status> {
     let options = ListOptions::parse(call, true)?;
@@ -47,7 +44,9 @@ pub async fn watch(call: &Call<'_>) -> Result<Response, Status> {
             return Ok(body::whole(StatusCode::OK, media_type, frame));
         }
     };
-    let timeout = options.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(DEFAULT_TIMEOUT_SECONDS)));
+    // A random time, so that clients do not all return at once.
+    let timeout =
+        options.timeout.unwrap_or_else(|| call.server.flow.settings.min_watch_timeout.mul_f64(1.0 + fastrand::f64()));
     let deadline = Instant::now() + timeout;
     let mut events = Events {
         watch,

@@ -12,7 +12,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE, VARY};
 use http::{HeaderValue, StatusCode};
 use http_body::Frame;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
+use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::Incoming;
 use keelson_primitives::Status;
 
@@ -21,7 +21,9 @@ pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Response = http::Response<Body>;
 
 const MAX_REQUEST_BYTES: usize = 3 << 20;
-const REQUEST_BODY_DEADLINE: Duration = Duration::from_secs(60);
+/// How long a body may pause. Its request has a seat meanwhile.
+const BODY_SILENCE: Duration = Duration::from_secs(30);
+const DISCARD_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Smaller responses are not worth compressing. A long response is also sent in pieces of about this size.
 pub const CHUNK_BYTES: usize = 128 << 10;
@@ -33,20 +35,15 @@ pub enum RequestBody {
 }
 
 impl RequestBody {
-    /// Takes the whole body.
+    /// Takes the whole body. The request's own deadline bounds the wait.
     pub async fn read(&mut self) -> Result<Bytes, Status> {
-        let too_large = || Status::too_large(format!("limit is {MAX_REQUEST_BYTES}"));
-        let incoming = match mem::replace(self, Self::InMemory(Bytes::new())) {
+        let bytes = match mem::replace(self, Self::InMemory(Bytes::new())) {
             Self::InMemory(bytes) if bytes.len() > MAX_REQUEST_BYTES => return Err(too_large()),
-            Self::InMemory(bytes) => return Ok(bytes),
-            Self::Network(incoming) => Limited::new(incoming, MAX_REQUEST_BYTES),
+            Self::InMemory(bytes) => bytes,
+            Self::Network(incoming) => receive(incoming).await?,
         };
-        match tokio::time::timeout(REQUEST_BODY_DEADLINE, incoming.collect()).await {
-            Ok(Ok(collected)) => Ok(collected.to_bytes()),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(error)) => Err(Status::bad_request(format!("cannot read the request body: {error}"))),
-            Err(_) => Err(Status::timeout("the request body did not arrive within a minute")),
-        }
+        crate::audit::note_body(&bytes);
+        Ok(bytes)
     }
 
     /// Takes the body to pass it on as it arrives, whatever its size.
@@ -72,9 +69,33 @@ impl RequestBody {
         {
             let mut rest = Limited::new(incoming, MAX_REQUEST_BYTES);
             let skip = async { while let Some(Ok(_)) = rest.frame().await {} };
-            tokio::time::timeout(REQUEST_BODY_DEADLINE, skip).await.ok();
+            tokio::time::timeout(DISCARD_DEADLINE, skip).await.ok();
         }
     }
+}
+
+fn too_large() -> Status {
+    Status::too_large(format!("limit is {MAX_REQUEST_BYTES}"))
+}
+
+/// Copies the pieces as they come: a body that is sent a byte at a time would take far more room as a list of them.
+async fn receive(mut incoming: Incoming) -> Result<Bytes, Status> {
+    let mut received = Vec::new();
+    while let Some(frame) = tokio::time::timeout(BODY_SILENCE, incoming.frame())
+        .await
+        .map_err(|_| Status::timeout("the request body stopped arriving"))?
+    {
+        let frame = frame.map_err(|error| Status::bad_request(format!("cannot read the request body: {error}")))?;
+        let Ok(data) = frame.into_data() else { continue };
+        if received.len() + data.len() > MAX_REQUEST_BYTES {
+            return Err(too_large());
+        }
+        if received.is_empty() && http_body::Body::is_end_stream(&incoming) {
+            return Ok(data);
+        }
+        received.extend_from_slice(&data);
+    }
+    Ok(received.into())
 }
 
 fn response(code: StatusCode, content_type: &'static str, body: Body) -> Response {

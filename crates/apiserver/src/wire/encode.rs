@@ -42,6 +42,7 @@ pub fn status_bytes(encoding: Encoding, status: &Status) -> Result<Vec<u8>, Stat
 
 /// A `Status` as a response with its code.
 pub fn status(encoding: Encoding, status: &Status) -> Response {
+    crate::audit::note_status(status);
     let code = StatusCode::from_u16(status.code).unwrap_or(StatusCode::OK);
     let mut response = match status_bytes(encoding, status) {
         Ok(bytes) => body::whole(code, encoding.media_type(), bytes),

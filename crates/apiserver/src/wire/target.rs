@@ -48,7 +48,7 @@ impl<'a> Target<'a> {
         let Self { group, resource, subresource, name, .. } = *self;
         let is_namespace = group.is_empty() && resource == "namespaces" && self.namespace.is_empty();
         let namespace = if is_namespace { name } else { self.namespace };
-        Access { verb, group, resource, subresource, namespace, name, path: "" }
+        Access { verb, group, version: self.version, resource, subresource, namespace, name, ..Access::default() }
     }
 
     /// The verb that `method` means here. `watch` is the query parameter.

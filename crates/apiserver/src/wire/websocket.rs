@@ -1,6 +1,7 @@
 //! Sends a watch or a log as WebSocket messages, for clients that cannot read an endless response.
 
 use std::io;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -12,6 +13,7 @@ use http_body_util::BodyExt;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use keelson_primitives::Status;
+use tokio::time::timeout;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
@@ -21,6 +23,7 @@ use super::body::{self, Body, Response};
 use super::media;
 use super::upgrade::Upgrade;
 use crate::call::Call;
+use crate::connection::STALL_SECONDS;
 
 /// A browser cannot set headers, so it offers its token as a protocol with this prefix.
 const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
@@ -97,10 +100,13 @@ async fn send(client: TokioIo<Upgraded>, body: Body, content: Content) -> Result
             },
             chunk = chunks.next() => {
                 let Some(mut chunk) = chunk.transpose()? else { return socket.close(None).await };
-                while !chunk.is_empty() {
-                    socket.feed(next_message(content, &mut chunk)?).await?;
-                }
-                socket.flush().await?;
+                let sending = async {
+                    while !chunk.is_empty() {
+                        socket.feed(next_message(content, &mut chunk)?).await?;
+                    }
+                    socket.flush().await
+                };
+                timeout(Duration::from_secs(STALL_SECONDS), sending).await.map_err(io::Error::from)??;
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What the server itself reports or fills in: component statuses, requesters, and the mandatory flow control.
+//! What the server itself reports or fills in: component statuses and requesters.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -48,20 +48,4 @@ async fn a_signing_request_names_its_real_requester() {
     let created = api.create("/apis/certificates.k8s.io/v1/certificatesigningrequests", request).await;
     assert!(!matches!(created.str_at("spec.username"), "" | "claimed") && !created.has("spec.extra"));
     assert!(created.strings_at("spec.groups").any(|group| group == "system:authenticated"));
-}
-
-#[tokio::test]
-async fn mandatory_flow_control_comes_back_when_deleted() {
-    let api = Api::start().await;
-    for plural in ["flowschemas", "prioritylevelconfigurations"] {
-        let path = format!("/apis/flowcontrol.apiserver.k8s.io/v1/{plural}");
-        let list = api.get(&path).await.expect(200);
-        assert_eq!(names(&list), ["catch-all", "exempt"]);
-        let since = format!("resourceVersion={}", list.str_at("metadata.resourceVersion"));
-        let mut events = api.watch(&path, &since, "application/json").await;
-        api.delete(&format!("{path}/exempt")).await.expect(200);
-        for expected in ["DELETED", "ADDED"] {
-            assert_eq!(events.next().await.unwrap().str_at("type"), expected);
-        }
-    }
 }

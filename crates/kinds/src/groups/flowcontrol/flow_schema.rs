@@ -88,10 +88,6 @@ impl Strategy for FlowSchema {
         super::validate_conditions(schema);
     }
 
-    fn warn(&self, schema: Field, old: &Value) {
-        super::warn_of_no_effect(schema, old);
-    }
-
     fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
         (subresource == "status").then_some(&["metadata", "spec"])
     }
@@ -167,12 +163,11 @@ fn validate_subject(subject: Field) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{check_creates, warnings};
+    use crate::testing::check_creates;
 
     #[test]
     fn rules() {
         let schema = json!({"spec": fixed_spec(CATCH_ALL)});
-        assert!(warnings(&RESOURCE, schema.clone())[0].contains("does not apply priority and fairness"));
         #[rustfmt::skip]
         check_creates(&RESOURCE, schema, &[
             ("/spec/matchingPrecedence",              json!(1),            &["spec.matchingPrecedence Invalid"]),

@@ -3,7 +3,6 @@
 mod flow_schema;
 mod priority_level;
 
-use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
 use crate::validation::Seen;
@@ -33,13 +32,6 @@ pub fn mandatory_flow_control() -> Vec<Value> {
 fn validate_conditions(object: Field) {
     let mut types = Seen::new();
     object.each("status.conditions").for_each(|condition| _ = condition.field("type").unique(&mut types).require(""));
-}
-
-fn warn_of_no_effect(object: Field, old: &Value) {
-    object.when(old.is_null() && !matches!(object.name(), EXEMPT | CATCH_ALL)).warn(
-        "Keelson stores this object but does not apply priority and fairness; no request is queued or refused \
-         because of it",
-    );
 }
 
 #[cfg(test)]

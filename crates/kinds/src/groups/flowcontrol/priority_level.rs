@@ -98,10 +98,6 @@ impl Strategy for PriorityLevel {
         super::validate_conditions(level);
     }
 
-    fn warn(&self, level: Field, old: &Value) {
-        super::warn_of_no_effect(level, old);
-    }
-
     fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
         (subresource == "status").then_some(&["metadata", "spec"])
     }
