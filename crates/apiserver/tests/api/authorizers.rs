@@ -153,3 +153,16 @@ async fn match_conditions_choose_what_a_webhook_is_asked() {
     assert_eq!(codes(&api, "denied").await, [500, 403]);
     assert_eq!(webhook.questions.lock().len(), 1);
 }
+
+#[tokio::test]
+async fn validation_waits_for_a_webhook_about_a_further_permission() {
+    let webhook = Webhook::start().await;
+    let api = server(AuthorizationSettings::from_file(&webhook.configure("Deny", &[])).unwrap()).await;
+    let claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
+    api.create(claims, json!({"metadata": {"name": "gpu"}, "spec": {}})).await;
+    let allocation = json!({"status": {"allocation": {}}});
+    api.as_user("allowed").patch(&format!("{claims}/gpu/status"), MERGE, allocation).await.expect(200);
+    let questions = webhook.questions.lock();
+    let asked = questions.iter().map(|it| it.str_at("spec.resourceAttributes.subresource"));
+    assert_eq!(Vec::from_iter(asked), ["status", "binding"]);
+}
