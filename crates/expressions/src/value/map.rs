@@ -81,7 +81,10 @@ impl<'a> Map<'a> {
     }
 
     pub fn is_object(&self) -> bool {
-        self.type_name() != "map"
+        match &self.0 {
+            Entries::Json(_, declaration) => declaration.fields().is_some(),
+            Entries::Built(built) => built.object_name.is_some(),
+        }
     }
 
     pub fn get(&self, key: &Value<'_>) -> Result<Option<Value<'a>>, Error> {
@@ -149,7 +152,8 @@ impl<'a> Map<'a> {
 
     pub(super) fn type_name(&self) -> &'a str {
         match &self.0 {
-            Entries::Json(_, declaration) => declaration.fields().map_or("map", |_| "object"),
+            // Upstream, too, gives an object from JSON the run-time type `map`.
+            Entries::Json(..) => "map",
             Entries::Built(built) => built.object_name.unwrap_or("map"),
         }
     }
