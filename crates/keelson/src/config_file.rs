@@ -51,7 +51,8 @@ fn flags(up: &Command, given: &ArgMatches, bytes: &[u8], folder: &Path) -> Resul
         let is_path = flag.get_value_hint() == clap::ValueHint::AnyPath;
         for text in texts(value) {
             let mut argument = OsString::from(format!("--{key}="));
-            argument.push(if is_path { folder.join(text).into_os_string() } else { text.into() });
+            // A lone dash is a standard stream.
+            argument.push(if is_path && text != "-" { folder.join(text).into_os_string() } else { text.into() });
             flags.push(argument);
         }
     }
