@@ -92,8 +92,7 @@ fn a_revocation_ends_exec_and_reaches_the_kubelet_port() {
     let revoke = |user| drop(cluster.run(&["certs", "revoke", "--user", user]).succeeded());
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
                    Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Protocol: v5.channel.k8s.io\r\n";
-    let exec =
-        format!("{path}/exec?stdin=true&stdout=true&command=/keelson&command=tool&command=cat&command=/dev/stdin");
+    let exec = format!("{path}/exec?stdin=true&stdout=true&command=/keelson&command=tool&command=cat");
     assert_cut(&Api::open(&issue(&cluster, "jane", "jane")), &exec, upgrade, "101", || revoke("jane"));
 
     let kubelet = Credentials {
