@@ -7,7 +7,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use futures_util::future::select_ok;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::net::TcpStream;
 
 /// How long an address may stay silent before the next is tried beside it.
@@ -37,17 +37,19 @@ impl Reach {
 
     /// Connects to the first allowed address that answers.
     pub async fn dial_any(self, addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<TcpStream> {
-        let attempts = self.choose(addresses)?.into_iter().zip(0..).map(|(address, turn)| {
-            Box::pin(async move {
-                if turn > 0 {
-                    tokio::time::sleep(HEAD_START * turn).await;
-                }
-                TcpStream::connect(address).await
-            })
-        });
-        let (socket, _) = select_ok(attempts).await?;
-        socket.set_nodelay(true)?;
-        Ok(socket)
+        let (mut untried, mut attempts) = (self.choose(addresses)?.into_iter(), FuturesUnordered::new());
+        loop {
+            attempts.extend(untried.next().map(TcpStream::connect));
+            let has_more = untried.len() > 0;
+            tokio::select! {
+                Some(outcome) = attempts.next() => match outcome {
+                    Ok(socket) => return socket.set_nodelay(true).map(|()| socket),
+                    Err(error) if attempts.is_empty() && !has_more => return Err(error),
+                    Err(_) => {}
+                },
+                () = tokio::time::sleep(HEAD_START), if has_more => {}
+            }
+        }
     }
 
     /// The allowed ones among `addresses`, of which there is at least one.
@@ -105,5 +107,17 @@ mod tests {
         assert_eq!(Reach::RoutableOrLoopback.choose([link_local, public, scoped]).unwrap(), [public]);
         let refusal = Reach::RoutableOrLoopback.choose([link_local, scoped]).unwrap_err();
         assert_eq!(refusal.to_string(), "address not allowed");
+    }
+
+    #[tokio::test]
+    async fn an_address_that_refuses_gives_way_to_the_next() {
+        // Bound but not listening, so the port is ours and refuses.
+        let closed = tokio::net::TcpSocket::new_v4().unwrap();
+        closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let open = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let addresses = [closed.local_addr().unwrap(), open.local_addr().unwrap()];
+        assert_eq!(Reach::RoutableOrLoopback.dial_any(addresses).await.unwrap().peer_addr().unwrap(), addresses[1]);
+        let refusal = Reach::RoutableOrLoopback.dial_any([addresses[0]; 2]).await.unwrap_err();
+        assert_eq!(refusal.kind(), io::ErrorKind::ConnectionRefused);
     }
 }
