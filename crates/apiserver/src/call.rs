@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use keelson_admission::Operation;
-use keelson_auth::{Access, UserInfo};
+use keelson_auth::UserInfo;
 use keelson_kinds::Permission;
 use keelson_primitives::{Status, names};
 use keelson_store::Object;
@@ -29,6 +29,7 @@ pub struct Call<'a> {
     pub accepted: Accepted,
     /// Sent with the response, be it a success or not.
     pub warnings: Mutex<Vec<String>>,
+    pub permissions: crate::authorizer::Permissions,
 }
 
 impl Call<'_> {
@@ -50,8 +51,8 @@ impl Call<'_> {
     }
 
     /// Checks a further verb that the request turns out to need.
-    pub fn authorize(&self, verb: &str) -> Result<(), Status> {
-        self.server.authorizer.check(&self.user, &self.target.access(verb))
+    pub async fn authorize(&self, verb: &str) -> Result<(), Status> {
+        self.server.authorizer.check(&self.user, &self.target.access(verb)).await
     }
 
     /// The request as the rules of its kind see it.
@@ -73,7 +74,18 @@ impl Call<'_> {
     ) -> keelson_admission::Request<'a> {
         let Target { namespace, subresource, .. } = self.target;
         let (resource, user, cluster) = (&self.served.name, &self.user, &self.server.registry);
-        keelson_admission::Request { operation, resource, subresource, namespace, name, user, dry_run, old, cluster }
+        keelson_admission::Request {
+            operation,
+            resource,
+            subresource,
+            namespace,
+            name,
+            user,
+            dry_run,
+            old,
+            cluster,
+            origin: self,
+        }
     }
 
     /// Runs both admission steps for a request that carries no object.
@@ -93,9 +105,7 @@ impl keelson_kinds::Request for Call<'_> {
         self.user.token_node()
     }
 
-    fn authorize(&self, Permission { verb_prefix, subresource, namespace, name }: Permission) -> Result<(), String> {
-        let verb = format!("{verb_prefix}{}", self.verb.as_str());
-        let access = Access { subresource, namespace, name, ..self.target.access(&verb) };
-        self.server.authorizer.check(&self.user, &access).map_err(|refusal| refusal.message)
+    fn authorize(&self, permission: Permission) -> Result<(), String> {
+        self.permissions.ask(permission)
     }
 }

@@ -37,6 +37,18 @@ pub struct Config {
 pub struct Options {
     /// Serves `metrics.k8s.io` from what nodes report.
     pub resource_metrics: bool,
+    /// How many requests and connections are taken on.
+    pub limits: crate::LimitSettings,
+    /// How callers may log in.
+    pub authentication: crate::authn::Settings,
+    /// Whose tokens are accepted besides the cluster's own.
+    pub oidc: crate::oidc::Settings,
+    /// Which authorizers are asked.
+    pub authorization: crate::AuthorizationSettings,
+    /// Which admission plugins run.
+    pub admission: keelson_admission::Settings,
+    /// `None` audits nothing.
+    pub audit: Option<crate::audit::Settings>,
 }
 
 /// The source that a binary was built from.

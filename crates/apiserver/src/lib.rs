@@ -4,6 +4,9 @@
 //! `registry` alike. What differs between kinds lives in `keelson_kinds`.
 
 mod access;
+mod admission;
+pub mod audit;
+pub mod authn;
 mod authorizer;
 mod bootstrap;
 mod call;
@@ -11,13 +14,17 @@ mod config;
 mod connection;
 mod discovery;
 mod event_expiry;
+mod flow;
 mod health;
 mod local_apis;
 mod metrics;
+pub mod oidc;
+pub mod outbound;
 mod paths;
 mod proxy;
 mod read;
 mod registry;
+mod revocation;
 mod route;
 mod server;
 mod services;
@@ -25,7 +32,13 @@ mod usage;
 mod wire;
 mod write;
 
+pub use authorizer::{
+    Mode as AuthorizationMode, ReviewVersion, Settings as AuthorizationSettings, SettingsError as AuthorizationError,
+    WebhookSettings as AuthorizationWebhook,
+};
 pub use config::{Build, Config, NodeDialer, NodeStream, Options};
+pub use flow::Settings as LimitSettings;
+pub use keelson_admission::Settings as AdmissionSettings;
 pub use keelson_auth::UserInfo;
 pub use proxy::KubeletAccess;
 pub use server::{ApiServer, StartError};

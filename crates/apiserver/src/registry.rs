@@ -1,6 +1,7 @@
 //! The resources that are served, each joined to its schema and its collection in the store.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 use std::sync::{Arc, OnceLock};
 
 use keelson_admission::Lookup;
@@ -15,11 +16,6 @@ use crate::wire::encode::builtin_type;
 
 /// Fields that lists and watches look objects up by, so that they need not scan.
 const INDEXED_FIELDS: [(&str, &str); 2] = [("pods", "spec.nodeName"), ("services", "spec.clusterIP")];
-
-/// A plural or kind with its group, as messages name it: `pods`, `deployments.apps`.
-pub fn qualified(name: &str, group: &str) -> String {
-    if group.is_empty() { name.to_owned() } else { format!("{name}.{group}") }
-}
 
 /// One version of one resource.
 pub struct Served {
@@ -127,6 +123,13 @@ impl Lookup for Registry {
         let Some(served) = self.named(resource) else { return Vec::new() };
         let (snapshot, filter) = (served.collection.snapshot(), Filter::in_namespace(namespace));
         snapshot.select(&filter, None).map(|object| object.to_value()).collect()
+    }
+
+    fn visit(&self, resource: &str, namespace: &str, visitor: &mut dyn FnMut(&Value) -> ControlFlow<()>) -> usize {
+        let Some(served) = self.named(resource) else { return 0 };
+        let (snapshot, filter) = (served.collection.snapshot(), Filter::in_namespace(namespace));
+        _ = snapshot.select(&filter, None).try_for_each(|object| visitor(&object.to_value()));
+        snapshot.select(&filter, None).count()
     }
 
     fn label(&self, resource: &str, name: &str, key: &str) -> Option<String> {

@@ -1,9 +1,12 @@
 //! Takes a request from its caller's identity to the code for its verb.
 
+use std::pin::pin;
+
+use futures_util::TryFutureExt;
 use http::request::Parts;
-use keelson_auth::{Access, UserInfo};
+use keelson_auth::{Access, Impersonation, UserInfo};
 use keelson_kinds::Resource;
-use keelson_primitives::{FieldSelector, Status};
+use keelson_primitives::Status;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 
@@ -16,7 +19,7 @@ use crate::wire::query::Query;
 use crate::wire::target::{Target, Verb, method_not_allowed};
 use crate::wire::upgrade::Upgrade;
 use crate::wire::{encode, websocket};
-use crate::{paths, proxy, read, usage, write};
+use crate::{authn, authorizer, paths, proxy, read, usage, write};
 
 /// Answers any request. `user` is `None` if the caller could not be authenticated.
 pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Request<RequestBody>) -> Response {
@@ -24,29 +27,47 @@ pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Req
     let upgrade = Upgrade::take(&mut head.extensions);
     let is_known = user.is_some();
     let outcome = async {
-        let user = server.authorizer.acting_user(user.ok_or_else(Status::unauthorized)?, &head.headers)?;
+        let caller = (user.ok_or_else(Status::unauthorized)?, authn::take_impersonation(&mut head.headers)?);
         let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
         match Target::parse(&path) {
-            Some(target) => resource(server, user, target, &head, &mut body, upgrade).await,
+            Some(target) => resource(server, caller, target, &head, &mut body, upgrade).await,
             None => {
                 let verb = head.method.as_str().to_ascii_lowercase();
-                server.authorizer.check(&user, &Access { verb: &verb, path: &path, ..Access::default() })?;
-                Box::pin(paths::serve(server, &path, &head)).await
+                let access = Access { verb: &verb, path: &path, ..Access::default() };
+                let user = acting_user(server, caller, &access).await?;
+                let work = async {
+                    server.authorizer.check_request(&user, &access).await?;
+                    Box::pin(paths::serve(server, &path, &head)).await
+                };
+                let work = pin!(work.unwrap_or_else(|status| refusal(&head, &status)));
+                Ok(server.flow.run(&server.registry, &user, &access, &head, work).await)
             }
         }
     };
-    let response = outcome.await.unwrap_or_else(|status| {
-        encode::status(Accepted::negotiate(&head.headers).unwrap_or_default().encoding, &status)
-    });
+    let response = outcome.await.unwrap_or_else(|status| refusal(&head, &status));
     if is_known {
         body.discard().await;
     }
     response
 }
 
+fn refusal(head: &Parts, status: &Status) -> Response {
+    encode::status(Accepted::negotiate(&head.headers).unwrap_or_default().encoding, status)
+}
+
+/// Who sent a request, and whom they ask to act as.
+type Caller = (UserInfo, Option<Impersonation>);
+
+async fn acting_user(server: &Shared, (user, wanted): Caller, access: &Access<'_>) -> Result<UserInfo, Status> {
+    let Some(wanted) = wanted else { return Ok(user) };
+    let acting = Box::pin(authn::impersonate(server, &user, wanted, access)).await?;
+    crate::audit::note_impersonation(&acting.user, acting.constraint);
+    Ok(acting.user)
+}
+
 async fn resource(
     server: &Shared,
-    user: UserInfo,
+    caller: Caller,
     target: Target<'_>,
     head: &Parts,
     body: &mut RequestBody,
@@ -54,8 +75,27 @@ async fn resource(
 ) -> Result<Response, Status> {
     let query = Query::parse(head.uri.query().unwrap_or_default());
     let verb = target.verb(&head.method, query.flag("watch")).ok_or_else(method_not_allowed)?;
-    authorize(server, &user, &target, verb, &query)?;
+    let mut selected_name = String::new();
+    let access = authorizer::request_access(&target, verb, &query, &mut selected_name);
+    let user = acting_user(server, caller, &access).await?;
+    let work = async {
+        server.authorizer.check_request(&user, &access).await?;
+        authorized(server, user.clone(), target, verb, head, body, upgrade).await
+    };
+    let work = pin!(work.unwrap_or_else(|status| refusal(head, &status)));
+    Ok(server.flow.run(&server.registry, &user, &access, head, work).await)
+}
 
+async fn authorized(
+    server: &Shared,
+    user: UserInfo,
+    target: Target<'_>,
+    verb: Verb,
+    head: &Parts,
+    body: &mut RequestBody,
+    upgrade: Option<Upgrade>,
+) -> Result<Response, Status> {
+    let query = Query::parse(head.uri.query().unwrap_or_default());
     let served =
         server.registry.find(target.group, target.version, target.resource).ok_or_else(Status::no_such_path)?;
     check_served(&served.resource, &target, verb)?;
@@ -67,7 +107,8 @@ async fn resource(
     let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate_for(&head.headers, has_table)? };
     let accepted = if verb != Verb::Watch && query.flag("pretty") { accepted.pretty() } else { accepted };
     let warnings = Mutex::new(served.resource.deprecation.map(str::to_owned).into_iter().collect());
-    let call = Call { server, served, user, verb, target, query, headers: &head.headers, accepted, warnings };
+    let (headers, permissions) = (&head.headers, authorizer::Permissions::default());
+    let call = Call { server, served, user, verb, target, query, headers, accepted, warnings, permissions };
 
     let outcome = if is_proxied {
         Box::pin(proxied(&call, head, body, upgrade)).await
@@ -80,25 +121,6 @@ async fn resource(
     let mut response = outcome.unwrap_or_else(|status| encode::status(accepted.encoding, &status));
     encode::add_warnings(&mut response, &call.warnings.into_inner());
     Ok(response)
-}
-
-fn authorize(
-    server: &Shared,
-    user: &UserInfo,
-    target: &Target<'_>,
-    verb: Verb,
-    query: &Query<'_>,
-) -> Result<(), Status> {
-    let access = target.access(verb.as_str());
-    if matches!(verb, Verb::List | Verb::Watch)
-        && target.name.is_empty()
-        && let Ok(fields) = FieldSelector::parse(query.text("fieldSelector"))
-        && let Some(name) = fields.exact("metadata.name")
-    {
-        // A role that is limited to some names covers a list or watch of one of them.
-        return server.authorizer.check(user, &Access { name, ..access });
-    }
-    server.authorizer.check(user, &access)
 }
 
 /// 404 for a path that the resource does not have, and 405 for a verb that the path does not have.
@@ -129,7 +151,7 @@ async fn proxied(
         "log" => websocket::if_asked(call, upgrade, proxy::logs(call).await?),
         _ => {
             // A WebSocket starts with a GET, but the right to read must not be enough to run a command.
-            call.authorize(Verb::Create.as_str())?;
+            call.authorize(Verb::Create.as_str()).await?;
             proxy::connect(call, head.method.clone(), upgrade).await
         }
     }

@@ -2,24 +2,23 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::header::CACHE_CONTROL;
-use http::{HeaderName, HeaderValue, Uri};
+use http::{HeaderName, HeaderValue};
 use keelson_admission::Chain;
 use keelson_auth::UserInfo;
-use keelson_auth::token::KeyError;
-use keelson_pki::{ClientVerifier, PkiError};
 use keelson_primitives::Status;
 use keelson_store::Store;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::access::Tokens;
+use crate::authn::{self, Authenticator, Claim};
 use crate::authorizer::Authorizer;
+use crate::connection::Connections;
+use crate::flow::{self, FlowControl};
 use crate::metrics::Requests;
 use crate::registry::Registry;
 use crate::services::{Allocator, Collections};
@@ -27,24 +26,21 @@ use crate::usage::Readings;
 use crate::wire::body::{Body, RequestBody, Response};
 use crate::wire::encode;
 use crate::wire::media::Encoding;
-use crate::wire::query::Query;
 use crate::write::QuotaTurns;
 use crate::{Config, Options, bootstrap, event_expiry, route};
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
-/// The longest that a request may take, unless it is a watch or a stream.
-const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 
 /// Why the server could not start.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    /// The authority for client certificates is unusable.
-    #[error("cannot read the authority for client certificates")]
-    Authority(#[from] PkiError),
-
-    /// The key for service-account tokens is unusable.
+    /// A key, an authority or another setting of authentication is unusable.
     #[error(transparent)]
-    TokenKey(#[from] KeyError),
+    Authentication(#[from] authn::SetupError),
+
+    /// The audit log cannot be written.
+    #[error("cannot open the audit log")]
+    AuditLog(#[source] std::io::Error),
 
     /// The service ranges cannot work.
     #[error("there must be one service range, or one of each IP family, and each must hold at least four addresses")]
@@ -63,14 +59,17 @@ pub struct Shared {
     pub config: Config,
     pub store: Store,
     pub registry: Registry,
-    pub client_verifier: ClientVerifier,
-    pub tokens: Tokens,
+    pub(crate) authn: Authenticator,
     pub authorizer: Authorizer,
     pub admission: Chain,
+    pub(crate) audit: crate::audit::Auditor,
+    pub connections: Connections,
+    pub flow: FlowControl,
     pub quota_turns: QuotaTurns,
     pub services: Allocator,
     pub requests: Requests,
     pub usage: Readings,
+    pub revocations: keelson_pki::Revocations,
     /// The components of the control plane that run in this process.
     pub local_components: parking_lot::Mutex<Vec<&'static str>>,
     pub other_metrics: parking_lot::Mutex<Vec<fn(&mut keelson_metrics::Page)>>,
@@ -100,23 +99,28 @@ impl ApiServer {
             addresses: &registry.builtin("ipaddresses.networking.k8s.io").collection,
             ranges: &registry.builtin("servicecidrs.networking.k8s.io").collection,
         };
+        let stopping = CancellationToken::new();
         let server = Self(Arc::new(Shared {
-            client_verifier: ClientVerifier::new(&config.client_ca_pem)?,
-            tokens: Tokens::new(&config, &registry)?,
-            authorizer: Authorizer::new(&registry),
-            admission: Chain::new(&config.feature_gates),
+            authn: Authenticator::new(&config, options.authentication, options.oidc, &registry, &stopping).await?,
+            authorizer: Authorizer::new(&registry, options.authorization, &config.feature_gates),
+            admission: Chain::with(&config.feature_gates, &options.admission),
+            audit: crate::audit::Auditor::new(options.audit).map_err(StartError::AuditLog)?,
+            connections: Connections::new(&options.limits),
+            flow: FlowControl::new(options.limits, &registry),
             quota_turns: QuotaTurns::default(),
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
             requests: Requests::default(),
             usage: Readings::default(),
+            revocations: crate::revocation::follow(&registry),
             local_components: parking_lot::Mutex::default(),
             other_metrics: parking_lot::Mutex::default(),
-            stopping: CancellationToken::new(),
+            stopping,
             registry,
             store,
             config,
         }));
-        bootstrap::run(&server).await?;
+        tokio::try_join!(bootstrap::run(&server), flow::keep_objects(&server))?;
+        authn::start(&server).await;
         let events = server.0.registry.builtin("events").collection.clone();
         let expiry = event_expiry::run(server.0.store.clone(), events, event_expiry::LIFETIME);
         tokio::spawn(server.0.stopping.clone().run_until_cancelled_owned(expiry));
@@ -129,29 +133,42 @@ impl ApiServer {
         user: UserInfo,
         request: http::Request<Bytes>,
     ) -> impl Future<Output = http::Response<Body>> + Send + Unpin + use<> {
-        self.respond(Some(user), request.map(RequestBody::InMemory))
+        self.respond(user.into(), request.map(RequestBody::InMemory))
     }
 
     pub(crate) fn respond(
         &self,
-        user: Option<UserInfo>,
+        claim: Claim,
         mut request: http::Request<RequestBody>,
     ) -> BoxFuture<'static, Response> {
         let server = self.0.clone();
         Box::pin(async move {
+            let user = claim.verify(&server).await;
             let measurement = server.requests.begin(&server.registry, &request, user.is_some());
             if request.headers().contains_key(http::header::UPGRADE) {
                 request.extensions_mut().insert(measurement.clone());
             }
             let audit_id = request.headers().get(AUDIT_ID).filter(|id| !id.is_empty()).cloned();
-            let outcome = answer(&server, user, request, measurement.is_long_running()).await;
-            let mut response = outcome.unwrap_or_else(|status| encode::status(Encoding::Json, &status));
+            let audit_id = audit_id.unwrap_or_else(new_audit_id);
+            let record = server.audit.begin(&audit_id, user.as_ref(), &mut request);
+            let answering = std::pin::pin!(
+                answer(&server, user, request, measurement.is_long_running())
+                    .map(|outcome| outcome.unwrap_or_else(|status| encode::status(Encoding::Json, &status)))
+            );
+            let mut response = match record {
+                None => answering.await,
+                Some(record) => Box::pin(record.follow(answering)).await,
+            };
             let headers = response.headers_mut();
             headers.entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
-            headers.extend(audit_id.or_else(|| Uuid::new_v4().to_string().try_into().ok()).map(|id| (AUDIT_ID, id)));
+            headers.insert(AUDIT_ID, audit_id);
             measurement.follow(response)
         })
     }
+}
+
+fn new_audit_id() -> HeaderValue {
+    Uuid::new_v4().to_string().try_into().expect("a UUID is a valid header value")
 }
 
 /// Routes a request, and answers for it if it panics or takes too long.
@@ -161,7 +178,7 @@ async fn answer(
     request: http::Request<RequestBody>,
     is_long_running: bool,
 ) -> Result<Response, Status> {
-    let patience = if is_long_running { None } else { Some(patience(request.uri())?) };
+    let patience = if is_long_running { None } else { Some(server.flow.settings.patience(request.uri())?) };
     // Shared state changes only through commits, so a panic or a timeout leaves nothing half done.
     let routed = std::pin::pin!(AssertUnwindSafe(route::request(server, user, request)).catch_unwind());
     let outcome = match patience {
@@ -170,29 +187,8 @@ async fn answer(
             .await
             .map_err(|_| Status::timeout("request did not complete within the allotted timeout"))?,
     };
-    outcome.map_err(|_| Status::internal("the request hit a bug; see the server's log"))
-}
-
-/// How long a request may take. A positive `timeout` parameter can shorten that, but not extend it.
-fn patience(url: &Uri) -> Result<Duration, Status> {
-    let query = Query::parse(url.query().filter(|query| query.contains("timeout=")).unwrap_or_default());
-    let Some(text) = query.get("timeout").filter(|text| !text.is_empty()) else { return Ok(REQUEST_DEADLINE) };
-    let nanos = keelson_schema::parse_duration(text).ok_or_else(|| {
-        Status::bad_request(format!("invalid timeout specified in the request URL - time: invalid duration {text:?}"))
-    })?;
-    Ok(if nanos > 0 { Duration::from_nanos(nanos.unsigned_abs()).min(REQUEST_DEADLINE) } else { REQUEST_DEADLINE })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_request_gets_a_minute_at_most() {
-        for (query, seconds) in [("", 60), ("timeout=", 60), ("timeout=0s", 60), ("timeout=5s", 5), ("timeout=1h", 60)]
-        {
-            let url = format!("/api?{query}").parse().unwrap();
-            assert_eq!(patience(&url).unwrap(), Duration::from_secs(seconds), "{query}");
-        }
-    }
+    outcome.map_err(|_| {
+        crate::audit::note_panic();
+        Status::internal("the request hit a bug; see the server's log")
+    })
 }

@@ -3,6 +3,7 @@
 mod autoscaler;
 mod availability;
 mod binder;
+mod certificates;
 mod condition;
 mod cron_job;
 mod daemon_set;
@@ -34,6 +35,7 @@ mod taint_eviction;
 mod template;
 #[cfg(test)]
 mod testing;
+mod tokens;
 mod writes;
 
 use futures_util::future::BoxFuture;
@@ -43,11 +45,14 @@ use keelson_reconcile::{Caches, Recorder};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+pub use self::certificates::{BuiltinSigner, Signing};
+pub use self::tokens::TokenSettings;
+
 /// Starts a controller's caches, and returns the work that runs until the stop.
 type Start = fn(&Context) -> BoxFuture<'static, ()>;
 
 /// The first pod waits for the first three. The garbage collector comes last, to reuse the others' caches.
-const CONTROLLERS: [(&str, Start); 30] = [
+const CONTROLLERS: &[(&str, Start)] = &[
     ("serviceaccount", furnishing::start_service_accounts),
     ("root-ca-cert-publisher", furnishing::start_root_ca),
     ("nodelifecycle", node_lifecycle::start),
@@ -77,6 +82,13 @@ const CONTROLLERS: [(&str, Start); 30] = [
     ("clusterrole-aggregation", role_aggregation::start),
     ("disruption", disruption::start),
     ("horizontalpodautoscaling", autoscaler::start),
+    ("serviceaccount-token", tokens::secrets::start),
+    ("legacy-serviceaccount-token-cleaner", tokens::cleaner::start),
+    ("bootstrapsigner", tokens::bootstrap::start_signer),
+    ("tokencleaner", tokens::bootstrap::start_cleaner),
+    ("csrsigning", certificates::signing::start),
+    ("csrapproving", certificates::approver::start),
+    ("csrcleaner", certificates::cleaner::start),
     ("garbagecollector", garbage::start),
 ];
 
@@ -102,6 +114,10 @@ pub struct Config {
     pub pod_range: Option<ipnet::Ipv4Net>,
     /// The node of this process, which registers with the first part of `pod_range`.
     pub own_node: Option<String>,
+    /// How token Secrets are filled and retired.
+    pub tokens: TokenSettings,
+    /// Who signs approved certificate requests.
+    pub signing: Signing,
     /// The cluster's feature gates.
     pub feature_gates: FeatureGates,
 }

@@ -8,6 +8,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use ipnet::{IpNet, Ipv4Net};
 use keelson_primitives::FeatureGates;
 
+use crate::api_flags::ApiFlags;
 use crate::config_file;
 use crate::node_options::NodeOptions;
 use crate::tool::Tool;
@@ -38,6 +39,14 @@ pub enum Command {
     /// Manages the node's images, whether or not it is running
     #[command(subcommand)]
     Image(ImageAction),
+    /// Prints a short-lived kubeconfig for a user
+    Kubeconfig(crate::kubeconfig::KubeconfigOptions),
+    /// Revokes certificates, and replaces the key that signs tokens
+    #[command(subcommand)]
+    Certs(crate::certs::CertsAction),
+    /// Manages the encryption of Secrets
+    #[command(subcommand)]
+    Secrets(crate::secrets::SecretsAction),
     /// Removes a stopped cluster: its pods, mounts, cgroups, links, rules and data
     Reset {
         /// Confirms that all of it may go
@@ -132,6 +141,15 @@ pub struct UpOptions {
     pub kubelet_preferred_address_types: Vec<String>,
 
     #[command(flatten)]
+    pub api: ApiFlags,
+
+    #[command(flatten)]
+    pub signing: crate::signing_flags::SigningFlags,
+
+    #[command(flatten)]
+    pub token_secrets: crate::api_flags::authentication::TokenSecretFlags,
+
+    #[command(flatten)]
     pub node: Option<NodeOptions>,
 }
 
@@ -174,11 +192,30 @@ fn parse_gates(text: &str) -> Result<FeatureGates, String> {
 impl Cli {
     /// Reads the process's arguments and the configuration file that they name. Exits on `--help` or a bad flag.
     pub fn read() -> Result<Self> {
-        let given = Self::command().get_matches();
+        let given = Self::grammar().get_matches();
         let matches = match given.subcommand_matches("up").and_then(|up| Some((up, up.get_one::<PathBuf>("config")?))) {
-            Some((up, file)) => config_file::merge(Self::command(), std::env::args_os().collect(), up, file)?,
+            Some((up, file)) => config_file::merge(Self::grammar(), std::env::args_os().collect(), up, file)?,
             None => given,
         };
         Ok(Self::from_arg_matches(&matches)?)
+    }
+
+    /// With `--kubeconfig` there is no API server to act on its flags.
+    fn grammar() -> clap::Command {
+        let api = ApiFlags::augment_args(clap::Command::new("api"));
+        let flags = api.get_arguments().map(|flag| flag.get_id().clone());
+        Self::command().mut_subcommand("up", |up| up.mut_arg("kubeconfig", |it| it.conflicts_with_all(flags)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_of_the_api_server_are_refused_without_one() {
+        let parse = |flags: &str| Cli::grammar().try_get_matches_from(format!("keelson up {flags}").split(' '));
+        assert!(parse("--kubeconfig k").is_ok() && parse("--audit-policy-file p").is_ok());
+        assert!(parse("--kubeconfig k --audit-policy-file p").unwrap_err().to_string().contains("--audit-policy-file"));
     }
 }

@@ -1,13 +1,18 @@
 //! Kubernetes in one small binary.
 
+mod api_flags;
+mod certs;
 mod cli;
 mod config_file;
 mod data_dir;
 mod image;
+mod kubeconfig;
 mod manifests;
 mod node_options;
 mod output;
 mod reset;
+mod secrets;
+mod signing_flags;
 mod status;
 mod tool;
 mod up;
@@ -38,6 +43,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Up(options) => up::run(&data_dir()?, *options)?,
         Command::Image(action) => image::run(&data_dir()?, action)?,
+        Command::Kubeconfig(options) => kubeconfig::run(&data_dir()?, &options)?,
+        Command::Certs(action) => certs::run(&data_dir()?, action)?,
+        Command::Secrets(action) => secrets::run(&data_dir()?, action)?,
         Command::Reset { yes } => reset::run(&data_dir()?, yes)?,
         Command::Status => return status::run(&data_dir()?),
         Command::Tool(tool) => return tool::run(tool),

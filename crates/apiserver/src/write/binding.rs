@@ -16,6 +16,7 @@ pub async fn bind(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let options = WriteOptions::parse(call, "CreateOptions", FieldErrors::new())?;
     let expected = Expected { api_version: "v1", kind: "Binding", ty: builtin_type("v1", "Binding")? };
     let mut binding = expected.decode(call, body, options.field_validation)?;
+    crate::audit::note_object(&binding);
     if call.target.name.is_empty() { place(call, &mut binding) } else { identify(call, &mut binding) }?;
     let name = binding.name().to_owned();
 

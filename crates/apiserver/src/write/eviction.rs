@@ -44,6 +44,7 @@ fn decode(call: &Call<'_>, body: &[u8], options: &WriteOptions) -> Result<Value,
     }
     let conformed = expected.conform(call, eviction, None, &parsed.duplicates, options.field_validation);
     conformed.map_err(|fault| expected.malformed(&fault))?;
+    crate::audit::note_object(eviction);
     place(call, eviction)?;
     if eviction.name() != call.target.name {
         return Err(Status::bad_request("name in URL does not match name in Eviction object"));

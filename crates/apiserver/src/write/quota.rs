@@ -33,7 +33,7 @@ pub async fn charge<'a>(
 ) -> Result<(Vec<Op>, Option<MutexGuard<'a, ()>>), Status> {
     let (call, dry_run) = (subject.call, subject.options.dry_run);
     let request = call.admission(operation(old), object.name(), old, dry_run);
-    if quota::charge(&request, object)?.is_empty() || dry_run {
+    if !call.server.admission.charges_quota() || quota::charge(&request, object)?.is_empty() || dry_run {
         return Ok((Vec::new(), None));
     }
     let turn = call.server.quota_turns.take(request.namespace).await;

@@ -60,6 +60,7 @@ impl<'a> Subject<'a> {
     pub fn decode(&self, body: &[u8]) -> Result<Value, Status> {
         let mut object = self.expected.decode(self.call, body, self.options.field_validation)?;
         self.default(&mut object);
+        crate::audit::note_object(&object);
         Ok(object)
     }
 
@@ -132,7 +133,7 @@ impl<'a> Subject<'a> {
         if let Some(fault) = self.late_fault.get() {
             return Err(fault.clone());
         }
-        escalation::check(self.call, object, old)?;
+        escalation::check(self.call, object, old).await?;
         let request = self.call.admission(operation(old), object.name(), old, self.options.dry_run);
         self.call.server.admission.validate(&request, object).await
     }

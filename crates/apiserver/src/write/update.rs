@@ -87,7 +87,7 @@ async fn create_missing(subject: &Subject<'_>, change: Change, body: &[u8]) -> R
         let why = format!("uid mismatch: the provided object specified UID {uid}, and no existing object was found");
         return Err(Status::conflict(&call.served.name, call.target.name, why).into());
     }
-    call.authorize("create")?;
+    call.authorize("create").await?;
     Box::pin(insert(subject, object, body)).await
 }
 
@@ -134,7 +134,11 @@ async fn update_existing(
     let resource = &served.resource;
     let compared = spellings.against(&stored_spellings, &old);
     resource.prepare_update(&mut object, &compared, call.context());
-    resource.validate_update(&object, &compared, call.context())?;
+    while let Err(invalid) = resource.validate_update(&object, &compared, call.context()) {
+        if !call.permissions.settle(call).await {
+            return Err(invalid.into());
+        }
+    }
     drop(compared);
     call.warn(resource.warnings(&object, Some(&old), call.context()));
     resource.canonicalize(&mut object);
@@ -205,6 +209,8 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
             subject.expected.conform(subject.call, object, None, &duplicates, subject.options.field_validation);
         conformed.map_err(|fault| match change {
             Change::Apply => subject.expected.malformed(&fault),
+            // Errors end up in the logs of clients and in the audit log.
+            _ if subject.call.served.name == "secrets" => invalid_patch(b"<secret contents redacted>", fault),
             _ => invalid_patch(body, fault),
         })
     };

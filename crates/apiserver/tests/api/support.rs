@@ -91,7 +91,15 @@ impl Api {
     }
 
     pub async fn start_with(config: Config, store: Store) -> Self {
-        let server = ApiServer::start(config, store.clone()).await.unwrap();
+        Self::launch(config, Default::default(), store).await
+    }
+
+    pub async fn with_options(options: keelson_apiserver::Options) -> Self {
+        Self::launch(config(), options, Store::in_memory()).await
+    }
+
+    async fn launch(config: Config, options: keelson_apiserver::Options, store: Store) -> Self {
+        let server = ApiServer::start_with(config, options, store.clone()).await.unwrap();
         let api = Self { server, store, user: UserInfo::new("admin", &["system:masters"]) };
         // Pods need it, and no controller runs here. After a restart it is there already.
         api.send("POST", "/api/v1/namespaces/default/serviceaccounts", &json!({"metadata": {"name": "default"}})).await;

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use self::changes::Changes;
+pub use self::changes::Changes;
 use self::read::{Manifest, read};
 use crate::output::{complain, say};
 

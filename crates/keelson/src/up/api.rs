@@ -16,6 +16,7 @@ use super::kubelet_api::Dialer;
 use super::node::LocalNode;
 use super::plan::Plan;
 use super::{Server, Tasks, as_agent};
+use crate::api_flags::encryption::KeyFollower;
 use crate::cli::{Component, METRICS_SERVER};
 use crate::data_dir::DataDir;
 
@@ -32,14 +33,16 @@ const SERVER_NAMES: [&str; 5] =
 pub struct LocalApi {
     listener: TcpListener,
     store: Store,
+    keys: KeyFollower,
     pki: ClusterPki,
 }
 
 impl LocalApi {
-    pub fn open(data_dir: &DataDir, plan: &Plan) -> Result<Self> {
+    pub async fn open(data_dir: &DataDir, plan: &Plan) -> Result<Self> {
         let listener = listen(plan.options.listen)?;
         data_dir.check_state_is_present()?;
-        Ok(Self { listener, store: Store::open(data_dir.path())?, pki: ClusterPki::open(&data_dir.pki())? })
+        let (store, keys) = plan.options.api.encryption.open_store(data_dir).await?;
+        Ok(Self { listener, store, keys, pki: ClusterPki::open(&data_dir.pki())? })
     }
 
     pub fn authority(&self) -> &Authority {
@@ -53,7 +56,9 @@ impl LocalApi {
         node: Option<&LocalNode>,
         tasks: &mut Tasks,
     ) -> Result<Server> {
-        let Self { listener, store, pki } = self;
+        let Self { listener, store, keys, pki } = self;
+        let following = tasks.stop.clone().run_until_cancelled_owned(keys.run());
+        tasks.spawn("follower of encryption keys", async move { following.await.unwrap_or_default() });
         let bound = listener.local_addr()?;
         let public = SocketAddr::new(plan.options.advertise_address.unwrap_or(bound.ip()), bound.port());
         let (mut listeners, mut for_pods) = (vec![listener], public);
@@ -79,12 +84,14 @@ impl LocalApi {
         let tls = keelson_pki::server_config(&pki.authority.issue_server("kube-apiserver", hosts)?)?;
 
         let authority = pki.authority.certificate().to_owned();
+        let mut options = plan.options.api.options()?;
+        let token_key = plan.options.api.authentication.signing_key(&pki, &mut options.authentication)?;
         let config = Config {
             service_ranges,
             node_port_range: NODE_PORTS,
             advertise_address: for_pods,
             client_ca_pem: authority.clone(),
-            service_account_key_pem: pki.service_account_key.clone(),
+            service_account_key_pem: token_key.clone().unwrap_or_default(),
             service_account_issuer: TOKEN_ISSUER.to_owned(),
             feature_gates: plan.options.feature_gates.clone(),
             nodes: Arc::new(Dialer::new(&plan.options, &pki.authority, node.map(LocalNode::running))?),
@@ -92,7 +99,8 @@ impl LocalApi {
         };
         let resource_metrics =
             plan.runs(Component::Controllers) && !plan.options.disable.iter().any(|name| name == METRICS_SERVER);
-        let server = ApiServer::start_with(config, Options { resource_metrics }, store).await?;
+        let options = Options { resource_metrics, ..options };
+        let server = ApiServer::start_with(config, options, store).await?;
         server.add_metrics(keelson_reconcile::write_metrics);
         for (component, name) in [(Component::Controllers, "controller-manager"), (Component::Scheduler, "scheduler")] {
             if plan.runs(component) {
@@ -103,9 +111,12 @@ impl LocalApi {
         pki.ensure_admin_kubeconfig(&data_dir.admin_kubeconfig(), &url)?;
         for listener in listeners {
             let (server, tls, stop) = (server.clone(), tls.clone(), tasks.stop.clone());
-            tasks.spawn("API server", async move { server.serve(listener, tls, stop).await });
+            tasks.spawn("API server", async move {
+                server.serve(listener, tls, stop).await;
+                server.flush_audit().await;
+            });
         }
-        Ok(Server { url, authority, clients: Arc::new(move |user| in_process_client(server.clone(), user)) })
+        Ok(Server { url, authority, token_key, clients: Arc::new(move |user| in_process_client(server.clone(), user)) })
     }
 }
 

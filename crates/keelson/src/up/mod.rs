@@ -84,10 +84,12 @@ async fn serve(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
 
 async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manifests>, tasks: &mut Tasks) -> Result<()> {
     let mut node = None;
+    let mut signing = plan.options.signing.load(plan.runs(Component::Controllers))?;
     let server = match (data_dir, &plan.options.kubeconfig) {
         (Some(data_dir), None) => {
             // What is most likely to fail comes before anything changes this machine.
-            let api = LocalApi::open(data_dir, plan)?;
+            let api = LocalApi::open(data_dir, plan).await?;
+            crate::signing_flags::fall_back_on(&mut signing, api.authority())?;
             if plan.runs(Component::Node) {
                 node = Some(LocalNode::open(data_dir, plan, api.authority()).await?);
             }
@@ -114,6 +116,8 @@ async fn start(data_dir: Option<&DataDir>, plan: &Plan, manifests: Option<Manife
     if plan.runs(Component::Controllers) {
         let config = keelson_controllers::Config {
             root_ca: server.authority.clone(),
+            signing,
+            tokens: plan.options.token_secrets.settings(server.token_key.as_deref())?,
             disabled: plan.options.disable.clone(),
             pod_range: Some(plan.options.pod_range),
             own_node: node.as_ref().map(|node| node.name().to_owned()),
@@ -190,6 +194,8 @@ struct Server {
     url: String,
     /// The PEM certificates by which pods recognise it.
     authority: String,
+    /// The PEM key that signs its tokens, if this process has it.
+    token_key: Option<String>,
     clients: Clients,
 }
 
@@ -203,6 +209,7 @@ impl Server {
         Ok(Self {
             url,
             authority: kubeconfig.authority()?,
+            token_key: None,
             clients: Arc::new(move |user| as_agent(client.clone(), user)),
         })
     }

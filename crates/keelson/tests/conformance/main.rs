@@ -5,6 +5,7 @@
 //! `cargo xtask conformance` counts them.
 
 mod auth;
+mod certificates;
 mod config;
 mod cron_jobs;
 mod daemon_sets;
@@ -15,6 +16,7 @@ mod endpoints;
 mod environment;
 mod extension;
 mod fixtures;
+mod flow_control;
 mod garbage;
 mod jobs;
 mod kubectl;
@@ -22,6 +24,7 @@ mod lifecycle;
 mod lists;
 mod namespaces;
 mod network;
+mod node_access;
 mod nodes;
 mod placement;
 mod pods;
@@ -35,6 +38,7 @@ mod revisions;
 mod role_aggregation;
 mod running_pods;
 mod security;
+mod service_accounts;
 mod stateful_sets;
 mod storage;
 mod taints;

@@ -1,13 +1,17 @@
 //! Tests of the built binary. Each has a cluster of its own.
 
+mod access_matrix;
 mod admission;
 mod apply;
+mod authentication;
 mod confinement;
 mod containerd;
 mod control_plane;
 mod cri;
+mod encryption;
 mod eviction;
 mod fixtures;
+mod flow_control;
 mod gangs;
 mod handlers;
 mod images;
@@ -17,12 +21,14 @@ mod joining;
 mod kubelet;
 mod kubelet_api;
 mod metrics;
+mod outside_tokens;
 mod pod_lives;
 mod pod_volumes;
 mod pods;
 mod proxy;
 mod resources;
 mod restart;
+mod revocation;
 mod services;
 mod start_up;
 mod streams;

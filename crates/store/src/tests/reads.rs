@@ -159,6 +159,18 @@ async fn a_slow_watcher_is_closed_and_holds_up_nobody() {
 }
 
 #[tokio::test]
+async fn watchers_that_are_each_within_bounds_are_bounded_together() {
+    let (store, pods) = new_store();
+    let mut watches =
+        ["a", "b"].map(|name| pods.watch(filter("", "", &format!("metadata.name={name}")), Start::Now).unwrap());
+    for name in ["a", "b"] {
+        churn(&store, padded(name, 1 << 20), (MAX_QUEUED_BYTES >> 20) * 3 / 4).await;
+    }
+    assert!(watches[0].next().await.is_ok());
+    assert_eq!(watches[1].next().await.err(), Some(WatchEnded::TooSlow));
+}
+
+#[tokio::test]
 async fn watchers_share_one_encoding_of_an_event() {
     let (store, pods) = new_store();
     let mut watches = [(); 2].map(|()| pods.watch(Filter::default(), Start::Now).unwrap());

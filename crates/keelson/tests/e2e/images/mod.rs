@@ -129,3 +129,17 @@ fn only_unused_pulled_images_are_collected() {
     becomes(|| has("/dropped:1"), false);
     assert!(has("/kept:1") && has("keelson:builtin"));
 }
+
+/// Covers: ImageVolume should succeed with pod and pull policy of Always
+#[test]
+fn an_image_volume_is_pulled_for_each_pod_that_asks() {
+    let Some(mut cluster) = cluster_with_root() else { return };
+    let registry = Registry::start(None);
+    let (image, api) = (registry.push("public/app"), up(&mut cluster, &[]));
+    for name in ["first", "second"] {
+        assert_reads(&api, &reader(name, &image, "Always", &[]), "public/app");
+        let pulls =
+            format!("/api/v1/namespaces/default/events?fieldSelector=reason%3DPulling,involvedObject.name%3D{name}");
+        api.wait_for(&pulls, |events| events.to_string().contains(&image));
+    }
+}

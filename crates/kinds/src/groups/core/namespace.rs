@@ -19,8 +19,6 @@ pub const RESOURCE: Resource = Resource {
     ..Resource::new(super::V1, "Namespace", "namespaces", &Namespace)
 };
 
-const ENFORCED_LEVEL: &str = "pod-security.kubernetes.io/enforce";
-
 struct Namespace;
 
 impl Strategy for Namespace {
@@ -53,14 +51,6 @@ impl Strategy for Namespace {
         } else {
             phase.must(phase.str() == "Active", "may only be 'Active' if `deletionTimestamp` is empty");
         }
-    }
-
-    fn warn(&self, namespace: Field, old: &Value) {
-        let label = namespace.field("metadata.labels").key(ENFORCED_LEVEL);
-        label
-            .if_changed(&old["metadata"]["labels"][ENFORCED_LEVEL])
-            .when(matches!(label.str(), "baseline" | "restricted"))
-            .warn("the label is stored, but Pod Security levels are not enforced");
     }
 
     /// A generated name is not known yet when defaults are set, so this runs at both ends of a write.
