@@ -179,7 +179,9 @@ impl Levels {
         }
 
         let schema = |object: &Value| {
-            let spec = SchemaSpec::deserialize(object.at("spec")).ok()?;
+            let spec = SchemaSpec::deserialize(object.at("spec"));
+            let spec =
+                spec.inspect_err(|error| tracing::warn!("skipping FlowSchema {}: {error}", object.name())).ok()?;
             let level = levels.iter().find(|level| level.name() == spec.priority_level_configuration.name)?;
             let uids = [object, level].map(|it| it.opt_at("metadata.uid")?.as_str()?.parse().ok());
             let (name, is_exempt) = (object.name().into(), is_exempt(level));
@@ -287,7 +289,8 @@ mod tests {
         levels.configure(&["a", "b"].map(schema), &["a", "b"].map(level), start);
         let mut admitted = |index: usize, periods: u32| {
             let (schema, now) = (levels.schemas[index].clone(), start + LOAN_PERIOD * periods);
-            let arrivals = (0..10).map(|_| levels.arrive(&schema, Need { flow: 0, seats: 1 }, now, || unreachable!()));
+            let arrivals = (0..10)
+                .map(|_| levels.arrive(&schema, Need { flow: 0, seats: 1, is_local: false }, now, || unreachable!()));
             arrivals.filter(|arrival| matches!(arrival, Arrival::Runs(_))).count()
         };
         assert_eq!([0, 1, 2, 3].map(|periods| admitted(0, periods)), [4, 1, 1, 0]);

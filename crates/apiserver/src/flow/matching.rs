@@ -1,7 +1,7 @@
 //! Which requests a FlowSchema takes, and which flow each belongs to.
 
 use keelson_auth::{Access, UserInfo};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 /// The `spec` of a FlowSchema.
 #[derive(Default, Deserialize)]
@@ -10,6 +10,7 @@ pub struct SchemaSpec {
     pub matching_precedence: i32,
     pub priority_level_configuration: Named,
     distinguisher_method: Option<Distinguisher>,
+    #[serde(deserialize_with = "list")]
     rules: Vec<Rule>,
 }
 
@@ -30,8 +31,11 @@ enum Distinguisher {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Rule {
+    #[serde(deserialize_with = "list")]
     subjects: Vec<Subject>,
+    #[serde(deserialize_with = "list")]
     resource_rules: Vec<ResourceRule>,
+    #[serde(deserialize_with = "list")]
     non_resource_rules: Vec<PathRule>,
 }
 
@@ -46,9 +50,13 @@ enum Subject {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ResourceRule {
+    #[serde(deserialize_with = "list")]
     verbs: Vec<String>,
+    #[serde(deserialize_with = "list")]
     api_groups: Vec<String>,
+    #[serde(deserialize_with = "list")]
     resources: Vec<String>,
+    #[serde(deserialize_with = "list")]
     namespaces: Vec<String>,
     cluster_scope: bool,
 }
@@ -56,9 +64,15 @@ struct ResourceRule {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct PathRule {
+    #[serde(deserialize_with = "list")]
     verbs: Vec<String>,
-    #[serde(rename = "nonResourceURLs")]
+    #[serde(rename = "nonResourceURLs", deserialize_with = "list")]
     paths: Vec<String>,
+}
+
+/// Some lists are stored as `null` when they are empty.
+fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
 impl SchemaSpec {

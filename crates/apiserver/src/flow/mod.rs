@@ -157,7 +157,8 @@ impl FlowControl {
         let schema = levels.classify(user, access)?;
         let distinguisher = schema.spec.distinguisher(user, access);
         let flow = self.hasher.hash_one((&schema.name, distinguisher));
-        let arrival = levels.arrive(&schema, Need { flow, seats }, now, || {
+        let is_local = head.extensions.get::<Arc<Link>>().is_none();
+        let arrival = levels.arrive(&schema, Need { flow, seats, is_local }, now, || {
             let (sender, receiver) = oneshot::channel();
             seated = Some(receiver);
             let Access { verb, namespace, name, version, resource, subresource, .. } = *access;

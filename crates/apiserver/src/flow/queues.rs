@@ -10,6 +10,8 @@ use serde::Deserialize;
 
 /// What a request is charged when it starts. Its real time replaces that when it ends.
 const GUESSED_SECONDS: f64 = 0.003;
+/// How far into a queue to look for a request whose flow has not used up its share.
+const LOOK_AHEAD: usize = 64;
 
 /// The queues of a level that has some.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -26,6 +28,8 @@ pub struct Need {
     /// The hash of its flow.
     pub flow: u64,
     pub seats: u32,
+    /// It comes from this process, which bounds its own requests, so no queue is too long for it.
+    pub is_local: bool,
 }
 
 impl Need {
@@ -142,7 +146,7 @@ impl<T> QueueSet<T> {
         if self.waiting.requests == 0 && self.fits(need) && self.is_within_share(need) {
             return Arrival::Runs(self.seat(need, Some(index)));
         }
-        if load(&index).0 >= queuing.queue_length_limit {
+        if load(&index).0 >= queuing.queue_length_limit && !need.is_local {
             return Arrival::QueueFull;
         }
         self.arrivals += 1;
@@ -158,7 +162,7 @@ impl<T> QueueSet<T> {
             return None;
         }
         let candidates = self.queues.iter().filter_map(|(index, queue)| {
-            let first = queue.waiting.iter().find(|waiting| self.is_within_share(waiting.need))?;
+            let first = queue.waiting.iter().take(LOOK_AHEAD).find(|waiting| self.is_within_share(waiting.need))?;
             Some((queue.served, Place { queue: *index, number: first.number }, first.need))
         });
         let (_, place, need) = candidates.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.number.cmp(&b.1.number)))?;
@@ -265,7 +269,7 @@ mod tests {
     }
 
     fn send(level: &mut QueueSet<u64>, flow: u64, seats: u32) -> Option<Grant> {
-        match level.arrive(Need { flow, seats }, || flow) {
+        match level.arrive(Need { flow, seats, is_local: false }, || flow) {
             Arrival::Runs(grant) => Some(grant),
             _ => level.next().map(|(_, grant)| grant),
         }
@@ -285,6 +289,7 @@ mod tests {
         let running = send(&mut level, 0, 1).unwrap();
         (0..100).for_each(|_| assert!(send(&mut level, 0, 1).is_none()));
         assert_eq!(level.waiting().requests, 4 * 5);
+        assert!(matches!(level.arrive(Need { flow: 0, seats: 1, is_local: true }, || 0), Arrival::Waits(_)));
         assert!(send(&mut level, 40, 1).is_none());
         level.finish(running, MILLISECOND);
         let mut serve = || {
@@ -323,7 +328,7 @@ mod tests {
     fn a_level_without_queues_refuses_but_lets_a_wide_request_run_alone() {
         let mut level = QueueSet { limit: 2, ..QueueSet::new(2) };
         let wide = send(&mut level, 0, 5).unwrap();
-        assert!(matches!(level.arrive(Need { flow: 1, seats: 1 }, || 1), Arrival::NoSeat));
+        assert!(matches!(level.arrive(Need { flow: 1, seats: 1, is_local: false }, || 1), Arrival::NoSeat));
         level.finish(wide, MILLISECOND);
         assert_eq!((0..5).filter_map(|_| send(&mut level, 0, 1)).count(), 2);
     }
@@ -341,7 +346,9 @@ mod tests {
                         level.queuing = random.bool().then_some(queuing);
                     }
                     2..4 => _ = random.choice(&places).map(|place| level.leave(*place)),
-                    4..13 => match level.arrive(Need { flow: random.u64(..5) * 11, seats: random.u32(1..4) }, || 0) {
+                    4..13 => match level
+                        .arrive(Need { flow: random.u64(..5) * 11, seats: random.u32(1..4), is_local: false }, || 0)
+                    {
                         Arrival::Runs(grant) => running.push(grant),
                         Arrival::Waits(place) => places.push(place),
                         Arrival::NoSeat | Arrival::QueueFull => {}
