@@ -7,7 +7,15 @@ use std::{env, fs, io};
 use k8s_openapi::schemars::SchemaGenerator;
 
 /// What decides the contents of a document, beside the descriptions and the resources served.
-const INPUTS: [&str; 5] = ["../schema/catalog.tsv", "src/lib.rs", "src/models.rs", "src/paths.rs", "src/signposts.rs"];
+const INPUTS: [&str; 7] = [
+    "../schema/catalog.tsv",
+    "src/lib.rs",
+    "src/models.rs",
+    "src/paths.rs",
+    "src/signposts.rs",
+    "src/custom/mod.rs",
+    "src/custom/schema.rs",
+];
 
 macro_rules! add_kinds {
     ($generator:ident; $($($module:ident)::+: $kinds:tt)*) => {$({

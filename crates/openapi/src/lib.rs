@@ -1,5 +1,6 @@
 //! OpenAPI documents for the served API. Each is built when it is first asked for.
 
+mod custom;
 mod descriptions;
 mod models;
 mod paths;
@@ -8,16 +9,17 @@ mod v2;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use keelson_primitives::GIT_VERSION;
 use serde_json::{Map, Value, json};
 
+use custom::Custom;
 use models::Models;
 use paths::Paths;
 
-/// A served resource of a built-in kind. The core group is `""`.
+/// A served resource. The core group is `""`.
 #[derive(Clone, Debug, Hash)]
 pub struct Resource {
     pub group: String,
@@ -53,7 +55,7 @@ pub struct Document {
 /// The documents for a set of resources.
 pub struct OpenApi {
     /// By path below `/openapi/v3/`. The paths above the group versions have no resources.
-    group_versions: BTreeMap<String, GroupVersion>,
+    group_versions: BTreeMap<String, Arc<GroupVersion>>,
     index: OnceLock<Document>,
     v2_json: OnceLock<Document>,
     v2_protobuf: OnceLock<Document>,
@@ -62,7 +64,22 @@ pub struct OpenApi {
 #[derive(Default)]
 struct GroupVersion {
     resources: Vec<Resource>,
+    /// Empty in a group version that is built in.
+    custom: Vec<Custom>,
     document: OnceLock<Document>,
+}
+
+impl GroupVersion {
+    fn hash(&self, path: &str) -> String {
+        hash(&(path, &self.resources, &self.custom))
+    }
+}
+
+/// The version of OpenAPI whose clients a document's schemas are for.
+#[derive(Clone, Copy, PartialEq)]
+enum Dialect {
+    V2,
+    V3,
 }
 
 impl OpenApi {
@@ -80,6 +97,28 @@ impl OpenApi {
             };
             group_versions.entry(path).or_default().resources.push(resource);
         }
+        OpenApi::of(group_versions.into_iter().map(|(path, group_version)| (path, Arc::new(group_version))).collect())
+    }
+
+    /// The built-in resources with those of these CustomResourceDefinitions, in place of any earlier ones. It builds
+    /// nothing, and shares the documents of the group versions that did not change.
+    pub fn with_definitions(&self, definitions: impl IntoIterator<Item = Arc<Value>>) -> OpenApi {
+        let mut defined = BTreeMap::<_, GroupVersion>::new();
+        for custom in definitions.into_iter().flat_map(Custom::served_versions) {
+            let (group, version) = custom.group_version();
+            defined.entry(format!("apis/{group}/{version}")).or_default().custom.push(custom);
+        }
+        let mut group_versions = self.group_versions.clone();
+        group_versions.retain(|_, group_version| group_version.custom.is_empty());
+        for (path, mut new) in defined {
+            new.custom.sort_by(|a, b| a.definition_name().cmp(b.definition_name()));
+            let unchanged = self.group_versions.get(&path).filter(|old| old.hash(&path) == new.hash(&path)).cloned();
+            group_versions.entry(path).or_insert_with(|| unchanged.unwrap_or_else(|| Arc::new(new)));
+        }
+        OpenApi::of(group_versions)
+    }
+
+    fn of(group_versions: BTreeMap<String, Arc<GroupVersion>>) -> OpenApi {
         OpenApi { group_versions, index: OnceLock::new(), v2_json: OnceLock::new(), v2_protobuf: OnceLock::new() }
     }
 
@@ -87,7 +126,7 @@ impl OpenApi {
     pub fn index(&self) -> &Document {
         self.index.get_or_init(|| {
             let entries = self.group_versions.iter().map(|(path, group_version)| {
-                let url = format!("/openapi/v3/{path}?hash={}", hash(&(path, &group_version.resources)));
+                let url = format!("/openapi/v3/{path}?hash={}", group_version.hash(path));
                 (path.clone(), json!({ "serverRelativeURL": url }))
             });
             let bytes = to_bytes(&json!({ "paths": entries.collect::<Map<_, _>>() }));
@@ -97,10 +136,10 @@ impl OpenApi {
 
     /// The answer to `/openapi/v3/PATH`, where `path` is one that the index lists.
     pub fn document(&self, path: &str) -> Option<&Document> {
-        let GroupVersion { resources, document } = self.group_versions.get(path)?;
-        Some(document.get_or_init(|| {
-            let bytes = to_bytes(&build(path, resources));
-            Document { bytes, hash: hash(&(path, resources)) }
+        let group_version = self.group_versions.get(path)?;
+        Some(group_version.document.get_or_init(|| {
+            let bytes = to_bytes(&build(path, group_version, Dialect::V3));
+            Document { bytes, hash: group_version.hash(path) }
         }))
     }
 
@@ -111,18 +150,22 @@ impl OpenApi {
 
     /// The answer to `/openapi/v2` as protobuf.
     pub fn v2_protobuf(&self) -> &Document {
-        self.v2_protobuf
-            .get_or_init(|| self.build_v2(|document| v2::protobuf::encode(document).into_boxed_slice().into()))
+        self.v2_protobuf.get_or_init(|| self.build_v2(encode_v2_protobuf))
     }
 
     fn build_v2(&self, encode: fn(&Value) -> Bytes) -> Document {
-        let documents = self.group_versions.iter().map(|(path, GroupVersion { resources, .. })| build(path, resources));
+        let documents = self.group_versions.iter().map(|(path, group_version)| build(path, group_version, Dialect::V2));
         let bytes = encode(&v2::merge(documents));
         Document { hash: hash(&bytes), bytes }
     }
 }
 
-fn build(root: &str, resources: &[Resource]) -> Value {
+/// Encodes any OpenAPI v2 document as protobuf. What does not fit the format is left out.
+pub fn encode_v2_protobuf(document: &Value) -> Bytes {
+    v2::protobuf::encode(document).into_boxed_slice().into()
+}
+
+fn build(root: &str, GroupVersion { resources, custom, .. }: &GroupVersion, dialect: Dialect) -> Value {
     let group_version = resources.first().map_or(("", "v1"), |first| (first.group.as_str(), first.version.as_str()));
     let bearer = json!({
         "type": "apiKey", "name": "authorization", "in": "header", "description": "Bearer Token authentication",
@@ -134,7 +177,11 @@ fn build(root: &str, resources: &[Resource]) -> Value {
     });
     descriptions::with(|descriptions| {
         let mut models = Models::new(descriptions, group_version);
-        document["paths"] = if resources.is_empty() {
+        document["paths"] = if let Some(first) = custom.first() {
+            let mut paths = Paths::for_custom(&mut models, root, first.group_version());
+            custom.iter().for_each(|custom| custom.publish(&mut paths, dialect));
+            paths.finish().into()
+        } else if resources.is_empty() {
             signposts::paths(&mut models, root).into()
         } else {
             let mut paths = Paths::new(&mut models, root, group_version);

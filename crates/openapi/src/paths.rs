@@ -6,6 +6,9 @@ use serde_json::{Map, Value, json};
 use crate::models::{Models, set, set_list};
 use crate::{Resource, Subresource, capitalized};
 
+const TEXT_MEDIA_TYPES: [&str; 2] = ["application/json", "application/yaml"];
+
+/// The last is only for built-in kinds.
 const PATCH_MEDIA_TYPES: [&str; 4] = [
     "application/apply-patch+yaml",
     "application/json-patch+json",
@@ -58,13 +61,17 @@ impl Action {
 struct Subject<'a> {
     group: &'a str,
     version: &'a str,
-    ty: Type<'static>,
+    kind: &'a str,
+    /// References to the models of one object and of a list.
+    object: &'a Value,
+    list: &'a Value,
     returned_by_delete: bool,
 }
 
 impl<'a> Subject<'a> {
-    fn find(group: &'a str, version: &'a str, kind: &str) -> Option<Self> {
-        Some(Subject { group, version, ty: Catalog::builtin().kind(group, version, kind)?, returned_by_delete: false })
+    fn of(resource: &'a Resource, object: &'a Value, list: &'a Value) -> Self {
+        let Resource { group, version, kind, .. } = resource;
+        Subject { group, version, kind, object, list, returned_by_delete: resource.returns_deleted_object }
     }
 }
 
@@ -77,18 +84,28 @@ pub(crate) struct Paths<'a, 'm> {
     tag: String,
     /// As `AppsV1`.
     id: String,
+    is_custom: bool,
     paths: Map<String, Value>,
 }
 
 impl<'a, 'm> Paths<'a, 'm> {
-    pub fn new(models: &'m mut Models<'a>, root: &str, (group, version): (&str, &str)) -> Self {
-        let group = group_tag(group);
-        let (tag, id) = (format!("{group}_{version}"), capitalized(&group) + &capitalized(version));
-        let mut this = Paths { models, root: format!("/{root}"), tag, id, paths: Map::new() };
+    pub fn new(models: &'m mut Models<'a>, root: &str, group_version: (&str, &str)) -> Self {
+        let mut this = Paths { is_custom: false, ..Paths::for_custom(models, root, group_version) };
         let responses = responses(&[200], media_types(false), &this.meta_schema("APIResourceList"));
         let id = format!("get{}APIResources", this.id);
         this.insert("/", "get", json!({ "operationId": id, "responses": responses }), true);
         this
+    }
+
+    /// Custom resources have no path for discovery, and neither protobuf nor strategic patches.
+    pub fn for_custom(models: &'m mut Models<'a>, root: &str, (group, version): (&str, &str)) -> Self {
+        let group = group_tag(group);
+        let (tag, id) = (format!("{group}_{version}"), capitalized(&group) + &capitalized(version));
+        Paths { models, root: format!("/{root}"), tag, id, is_custom: true, paths: Map::new() }
+    }
+
+    pub fn models(&mut self) -> &mut Models<'a> {
+        self.models
     }
 
     pub fn finish(self) -> Map<String, Value> {
@@ -97,9 +114,34 @@ impl<'a, 'm> Paths<'a, 'm> {
 
     /// Adds the operations of a built-in resource.
     pub fn add(&mut self, resource: &Resource) {
-        let Resource { group, version, plural, kind, namespaced, .. } = resource;
-        let Some(subject) = Subject::find(group, version, kind) else { return };
-        let subject = Subject { returned_by_delete: resource.returns_deleted_object, ..subject };
+        let find = |kind: &str| Catalog::builtin().kind(&resource.group, &resource.version, kind);
+        let Some(ty) = find(&resource.kind) else { return };
+        let list = find(&format!("{}List", resource.kind)).filter(|_| resource.verbs.iter().any(|verb| verb == "list"));
+        let (object, list) = (self.models.schema(ty), self.models.schema(list.unwrap_or(ty)));
+        let (item, name) = self.add_verbs(resource, Subject::of(resource, &object, &list));
+        for subresource in &resource.subresources {
+            let path = format!("{item}/{}", subresource.name);
+            self.add_subresource(subresource, &path, &(name.clone() + &capitalized(&subresource.name)));
+        }
+    }
+
+    /// Adds the operations of a custom resource, given references to its models.
+    pub fn add_custom(&mut self, resource: &Resource, object: &Value, list: &Value) {
+        let subject = Subject::of(resource, object, list);
+        let (item, name) = self.add_verbs(resource, subject);
+        for Subresource { name: part, verbs, .. } in &resource.subresources {
+            let scale = Catalog::builtin().kind("autoscaling", "v1", "Scale").filter(|_| part == "scale");
+            let scale = scale.map(|ty| self.models.schema(ty));
+            let subject = Subject { object: scale.as_ref().unwrap_or(object), ..subject };
+            for action in verbs.iter().filter_map(|verb| Action::of(verb)) {
+                self.operation(&format!("{item}/{part}"), &action, &(name.clone() + &capitalized(part)), subject);
+            }
+        }
+    }
+
+    /// Returns the path of one object, and what the ids of operations call it.
+    fn add_verbs(&mut self, resource: &Resource, subject: Subject<'_>) -> (String, String) {
+        let Resource { plural, kind, namespaced, .. } = resource;
         let (scope, name) = match namespaced {
             true => ("/namespaces/{namespace}", format!("Namespaced{kind}")),
             false => ("", kind.clone()),
@@ -126,29 +168,30 @@ impl<'a, 'm> Paths<'a, 'm> {
                 other => Action::of(other).iter().for_each(|action| self.operation(&item, action, &name, subject)),
             }
         }
-        for subresource in &resource.subresources {
-            let path = format!("{item}/{}", subresource.name);
-            self.add_subresource(subresource, &path, &(name.clone() + &capitalized(&subresource.name)));
-        }
+        (item, name)
     }
 
     fn add_subresource(&mut self, subresource: &Subresource, path: &str, name: &str) {
-        let Some(subject) = Subject::find(&subresource.group, &subresource.version, &subresource.kind) else { return };
+        let Subresource { group, version, kind, .. } = subresource;
+        let Some(ty) = Catalog::builtin().kind(group, version, kind) else { return };
+        // The kind of exec, attach, port-forward and proxy is that of their query.
+        let is_stream = kind.ends_with("Options");
+        let object = &if is_stream { Value::Null } else { self.models.schema(ty) };
+        let subject = Subject { group, version, kind, object, list: object, returned_by_delete: false };
         let log_options = Catalog::builtin().kind("", "v1", "PodLogOptions").filter(|_| subresource.name == "log");
         for action in subresource.verbs.iter().filter_map(|verb| Action::of(verb)) {
             if let Some(options) = log_options {
                 let operation = self.stream(format!("read{}{name}", self.id), "get", "text/plain", options, subject);
                 self.insert(path, action.method, operation, true);
-            } else if subresource.kind.ends_with("Options") {
-                // The kind of exec, attach, port-forward and proxy is that of their query.
-                let with_path = subject.ty.field("path").map(|_| ("/{path}", "WithPath"));
+            } else if is_stream {
+                let with_path = ty.field("path").map(|_| ("/{path}", "WithPath"));
                 for (path_suffix, id_suffix) in [("", "")].into_iter().chain(with_path) {
                     // A proxy also passes on the methods that have no verb of their own.
                     let verbless =
                         ["head", "options"].into_iter().filter(|_| with_path.is_some() && action.name == "get");
                     for method in verbless.chain([action.method]) {
                         let id = format!("connect{}{}{name}{id_suffix}", self.id, capitalized(method));
-                        let operation = self.stream(id, "connect", "*/*", subject.ty, subject);
+                        let operation = self.stream(id, "connect", "*/*", ty, subject);
                         self.insert(&format!("{path}{path_suffix}"), method, operation, false);
                     }
                 }
@@ -167,22 +210,26 @@ impl<'a, 'm> Paths<'a, 'm> {
         });
         set_list(&mut operation, "parameters", parameters.into_iter());
 
+        let (bodies, patches, answers) = if self.is_custom {
+            (&TEXT_MEDIA_TYPES[..], &PATCH_MEDIA_TYPES[..3], TEXT_MEDIA_TYPES.to_vec())
+        } else {
+            (&["*/*"][..], &PATCH_MEDIA_TYPES[..], media_types(matches!(action.id, "list" | "watch")))
+        };
         let body = match action.method {
-            "post" | "put" => Some(content(["*/*"], &self.models.schema(subject.ty))),
-            "patch" => Some(content(PATCH_MEDIA_TYPES, &self.meta_schema("Patch"))),
-            "delete" => Some(content(["*/*"], &self.meta_schema("DeleteOptions"))),
+            "post" | "put" => Some(content(bodies, subject.object)),
+            "patch" => Some(content(patches, &self.meta_schema("Patch"))),
+            "delete" => Some(content(bodies, &self.meta_schema("DeleteOptions"))),
             _ => None,
         };
         set(&mut operation, "requestBody", body.map(|content| json!({ "content": content, "required": !deletes })));
 
-        let list = || Subject::find(subject.group, subject.version, &format!("{}List", subject.ty.name()));
         let answer = match action.id {
-            "list" => self.models.schema(list().unwrap_or(subject).ty),
+            "list" => subject.list.clone(),
             "watch" => self.meta_schema("WatchEvent"),
             "delete" if action.name == "deletecollection" || !subject.returned_by_delete => self.meta_schema("Status"),
-            _ => self.models.schema(subject.ty),
+            _ => subject.object.clone(),
         };
-        operation["responses"] = responses(action.codes, media_types(matches!(action.id, "list" | "watch")), &answer);
+        operation["responses"] = responses(action.codes, answers, &answer);
         self.insert(path, action.method, operation, true);
     }
 
@@ -231,8 +278,8 @@ pub(crate) fn meta(name: &str) -> Type<'static> {
     Catalog::builtin().named("meta.k8s.io", "v1", name).expect("the catalog has every type of meta/v1")
 }
 
-fn identify(id: String, action: &str, Subject { group, version, ty, .. }: Subject<'_>) -> Value {
-    let kind = json!({ "group": group, "version": version, "kind": ty.name() });
+fn identify(id: String, action: &str, Subject { group, version, kind, .. }: Subject<'_>) -> Value {
+    let kind = json!({ "group": group, "version": version, "kind": kind });
     json!({ "operationId": id, "x-kubernetes-action": action, "x-kubernetes-group-version-kind": kind })
 }
 
@@ -254,15 +301,15 @@ fn parameter_type(ty: Type<'_>) -> &'static str {
 
 pub(crate) fn media_types(watchable: bool) -> Vec<&'static str> {
     let streams = ["application/json;stream=watch", protobuf::WATCH_MEDIA_TYPE].into_iter().filter(|_| watchable);
-    ["application/json", "application/yaml", protobuf::MEDIA_TYPE].into_iter().chain(streams).collect()
+    TEXT_MEDIA_TYPES.into_iter().chain([protobuf::MEDIA_TYPE]).chain(streams).collect()
 }
 
-fn content<'a>(media_types: impl IntoIterator<Item = &'a str>, schema: &Value) -> Value {
-    media_types.into_iter().map(|media_type| (media_type, json!({ "schema": schema }))).collect()
+fn content(media_types: &[&str], schema: &Value) -> Value {
+    media_types.iter().map(|&media_type| (media_type, json!({ "schema": schema }))).collect()
 }
 
 pub(crate) fn responses(codes: &[u16], media_types: Vec<&str>, schema: &Value) -> Value {
-    let content = content(media_types, schema);
+    let content = content(&media_types, schema);
     let mut responses = json!({ "401": { "description": "Unauthorized" } });
     for code in codes {
         let description = match code {

@@ -50,7 +50,7 @@ fn schema(v3: Value) -> Value {
             "allOf" => v2["$ref"] = reference(&value[0]["$ref"]),
             // Version 2 has no unions. Clients accept a number where it says string.
             "oneOf" => v2["type"] = "string".into(),
-            "items" | "additionalProperties" => v2[key] = schema(value),
+            "items" | "additionalProperties" if value.is_object() => v2[key] = schema(value),
             "properties" => v2[key] = entries(value).map(|(name, property)| (name, schema(property))).collect(),
             _ => v2[key] = value,
         }

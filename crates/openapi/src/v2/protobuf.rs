@@ -6,8 +6,10 @@ use serde_json::Value;
 /// How a JSON value becomes a protobuf field. A JSON list repeats the field.
 #[derive(Clone, Copy)]
 enum Form {
-    /// A string or a boolean.
+    /// A string, an integer or a boolean.
     Scalar,
+    Double,
+    SchemaOrBoolean,
     /// An `Any`, which holds the value as YAML.
     Any,
     /// A message with these members, and its `x-` keys in the field with this number.
@@ -20,7 +22,7 @@ enum Form {
     Named(u32, &'static Form),
 }
 
-use Form::{Any, Boxed, Message, Named, Parameter, Scalar, Schema};
+use Form::{Any, Boxed, Double, Message, Named, Parameter, Scalar, Schema, SchemaOrBoolean};
 
 /// A JSON key, its field number and its form.
 type Member = (&'static str, u32, Form);
@@ -47,8 +49,12 @@ mod messages {
     ], Some(13));
     const RESPONSE: Form = Message(&[("description", 1, Scalar), ("schema", 2, Boxed(1, &Schema))], None);
     pub const SCHEMA: Form = Message(&[
-        ("$ref", 1, Scalar), ("format", 2, Scalar), ("description", 4, Scalar), ("required", 19, Scalar),
-        ("enum", 20, Any), ("additionalProperties", 21, Boxed(1, &Schema)), ("type", 22, Boxed(1, &Scalar)),
+        ("$ref", 1, Scalar), ("format", 2, Scalar), ("title", 3, Scalar), ("description", 4, Scalar),
+        ("multipleOf", 6, Double), ("maximum", 7, Double), ("exclusiveMaximum", 8, Scalar), ("minimum", 9, Double),
+        ("exclusiveMinimum", 10, Scalar), ("maxLength", 11, Scalar), ("minLength", 12, Scalar), ("pattern", 13, Scalar),
+        ("maxItems", 14, Scalar), ("minItems", 15, Scalar), ("uniqueItems", 16, Scalar), ("maxProperties", 17, Scalar),
+        ("minProperties", 18, Scalar), ("required", 19, Scalar),
+        ("enum", 20, Any), ("additionalProperties", 21, SchemaOrBoolean), ("type", 22, Boxed(1, &Scalar)),
         ("items", 23, Boxed(1, &Schema)), ("properties", 25, Named(1, &Schema)),
     ], Some(31));
     pub const IN_BODY: Form = Boxed(1, &Boxed(1, &Message(&[
@@ -85,8 +91,11 @@ fn write(writer: &mut Writer, number: u32, form: Form, value: &Value) {
     match form {
         Scalar => match value.as_str() {
             Some(text) => writer.bytes(number, text.as_bytes()),
-            None => writer.int(number, (value == true).into()),
+            None => writer.int(number, value.as_i64().unwrap_or((value == true).into())),
         },
+        Double => writer.double(number, value.as_f64().unwrap_or_default()),
+        SchemaOrBoolean if value.is_boolean() => write(writer, number, Boxed(2, &Scalar), value),
+        SchemaOrBoolean => write(writer, number, Boxed(1, &Schema), value),
         Schema => write(writer, number, messages::SCHEMA, value),
         Parameter if value["in"] == "body" => write(writer, number, messages::IN_BODY, value),
         Parameter if value["in"] == "path" => write(writer, number, messages::IN_PATH, value),
