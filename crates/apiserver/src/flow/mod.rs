@@ -14,9 +14,10 @@ mod shares;
 mod suggested;
 mod turns;
 mod upkeep;
+mod waiting;
 
 use std::hash::{BuildHasher, Hash, RandomState};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -44,6 +45,7 @@ pub use settings::Settings;
 pub use turns::Pace;
 use turns::Turns;
 pub use upkeep::keep_objects;
+pub use waiting::unseated;
 
 const SCHEMA_KIND: &str = "FlowSchema";
 const LEVEL_KIND: &str = "PriorityLevelConfiguration";
@@ -208,9 +210,13 @@ async fn serve<S: Send + Unpin + 'static>(
     is_watch: bool,
     work: Pin<&mut impl Future<Output = Response>>,
 ) -> Response {
-    let response = match &mut pace {
-        Some(pace) => pace.run(work).await,
-        None => work.await,
+    let mut seat = Some(seat);
+    let response = {
+        let work = pin!(waiting::seated(&mut seat, work));
+        match &mut pace {
+            Some(pace) => pace.run(work).await,
+            None => work.await,
+        }
     };
     if let Some(size) = response.body().size_hint().exact().filter(|size| *size <= CHUNK_BYTES as u64) {
         pace.inspect(|pace| pace.charge_bytes(size));

@@ -1,21 +1,15 @@
 //! Follows the configuration file. A version that is invalid, or whose new issuers do not answer, changes nothing.
 
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use parking_lot::RwLock;
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
 
 use super::Configuration;
 use super::issuer::Issuers;
+use crate::FileChanges;
 
-/// Editors save in several steps.
-const SETTLE: Duration = Duration::from_millis(100);
 /// How soon to look again while an issuer does not answer, or the file cannot be watched.
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -27,20 +21,23 @@ enum Refusal {
 
 pub async fn run(mut active: Configuration, reserved: Vec<String>, issuers: Arc<RwLock<Arc<Issuers>>>) {
     let Some(file) = active.file.clone() else { return };
-    let (mut last_fault, mut changes) = (None, Changes::default());
+    let mut last_fault = None;
+    let mut changes: Option<FileChanges> = None;
     loop {
-        // Before reading, so that no change falls in between.
-        let is_watched = changes.watch(&file).is_ok();
+        changes = changes.or_else(|| FileChanges::watch(std::slice::from_ref(&file)).ok());
         let outcome = apply(&file, &mut active, &reserved, &issuers).await;
-        let must_retry = !is_watched || matches!(outcome, Err(Refusal::Unreachable(_)));
+        let must_retry = changes.is_none() || matches!(outcome, Err(Refusal::Unreachable(_)));
         let fault = outcome.err().map(|(Refusal::Invalid(fault) | Refusal::Unreachable(fault))| fault);
         if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
             tracing::warn!("keeping the previous authentication configuration: {fault}");
         }
         last_fault = fault;
-        tokio::select! {
-            () = changes.next() => {}
-            () = tokio::time::sleep(RETRY), if must_retry => {}
+        let is_broken = tokio::select! {
+            Some(changed) = async { Some(changes.as_mut()?.next().await) } => changed.is_err(),
+            () = tokio::time::sleep(RETRY), if must_retry => false,
+        };
+        if is_broken {
+            changes = None;
         }
     }
 }
@@ -67,39 +64,6 @@ async fn apply(
     *active = next;
     tracing::info!("reloaded the authentication configuration in {}", file.display());
     Ok(())
-}
-
-/// An inotify instance, which is waited for and read like a pipe.
-#[derive(Default)]
-struct Changes(Option<pipe::Receiver>);
-
-impl Changes {
-    /// The folders are watched too, since an editor or a mounted ConfigMap puts a new file or link in the old one's
-    /// place. For the same reason this is repeated after each change.
-    fn watch(&mut self, file: &Path) -> io::Result<()> {
-        let inotify = match &mut self.0 {
-            Some(inotify) => inotify,
-            none => {
-                let descriptor = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-                none.insert(pipe::Receiver::from_owned_fd_unchecked(descriptor)?)
-            }
-        };
-        let events = WatchFlags::CLOSE_WRITE | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
-        let (file, target) = (std::path::absolute(file)?, fs::canonicalize(file)?);
-        for path in [file.parent(), target.parent(), Some(target.as_path())].into_iter().flatten() {
-            inotify::add_watch(inotify.as_fd(), path, events | WatchFlags::MOVE_SELF)?;
-        }
-        Ok(())
-    }
-
-    /// Waits for a change to the file, or to anything beside it.
-    async fn next(&mut self) {
-        let Some(inotify) = &mut self.0 else { return std::future::pending().await };
-        let mut events = vec![0; 4096];
-        let _ = inotify.read(&mut events).await;
-        tokio::time::sleep(SETTLE).await;
-        while inotify.try_read(&mut events).is_ok() {}
-    }
 }
 
 #[cfg(test)]
