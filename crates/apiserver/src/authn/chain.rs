@@ -92,6 +92,6 @@ pub async fn review(server: &Shared, token: &str, asked: &[String]) -> Value {
     json!({
         "authenticated": true,
         "user": {"username": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra},
-        "audiences": audiences.iter().filter(|audience| wanted.contains(audience)).collect::<Vec<_>>(),
+        "audiences": wanted.iter().filter(|audience| audiences.contains(audience)).collect::<Vec<_>>(),
     })
 }

@@ -28,6 +28,10 @@ pub async fn impersonate(
     wanted: Impersonation,
     request: &Access<'_>,
 ) -> Result<Acting, Status> {
+    // First, so that a grant of every verb does not turn a node's name into a member of `system:nodes` unasked.
+    let Err(refusal) = check_all(server, user, wanted.needs()).await else {
+        return Ok(Acting { user: wanted.into_user(), constraint: None });
+    };
     let is_enabled = server.config.feature_gates.enabled("ConstrainedImpersonation");
     let constraints: &[Constraint] = if is_enabled { wanted.constraints(user) } else { &[] };
     let mut nearest_miss = None;
@@ -41,8 +45,7 @@ pub async fn impersonate(
             Err(refusal) => nearest_miss = nearest_miss.or(Some(refusal)),
         }
     }
-    check_all(server, user, wanted.needs()).await.map_err(|refusal| nearest_miss.unwrap_or(refusal))?;
-    Ok(Acting { user: wanted.into_user(), constraint: None })
+    Err(nearest_miss.unwrap_or(refusal))
 }
 
 async fn check_all(server: &Shared, user: &UserInfo, needs: Vec<Access<'_>>) -> Result<(), Status> {

@@ -65,3 +65,15 @@ async fn a_node_is_impersonated_by_its_name_alone() {
     assert_eq!(review.at("status.userInfo.groups"), &json!(["system:nodes", "system:authenticated"]));
     ask("system:node:b").await.expect(403);
 }
+
+#[tokio::test]
+async fn who_may_impersonate_anyone_gets_no_group_that_they_did_not_ask_for() {
+    let api = Api::start().await;
+    grant(&api, "root", json!([rule("*", "*", "*", &[])])).await;
+    for name in ["system:node:a", "system:serviceaccount:Not:valid"] {
+        let headers = [("content-type", JSON), ("impersonate-user", name)];
+        let path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+        let review = api.as_user("root").raw("POST", path, &headers, "{}").await.expect(201);
+        assert_eq!(review.at("status.userInfo.groups"), &json!(["system:authenticated"]), "{name}");
+    }
+}

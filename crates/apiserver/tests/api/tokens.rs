@@ -70,6 +70,7 @@ async fn a_token_serves_its_audiences_only() {
     assert!(review(&api, &token, &[]).await.str_at("error").contains("is invalid for the target audiences"));
     let status = review(&api, &token, &["vault", "other"]).await;
     assert_eq!(status["audiences"], json!(["vault"]));
+    assert_eq!(review(&api, &token, &["mesh", "vault"]).await["audiences"], json!(["mesh", "vault"]));
     assert_eq!(status.str_at("user.username"), "system:serviceaccount:default:bot");
 }
 
