@@ -27,6 +27,7 @@ use self::queue::Queue;
 pub use self::queue::{Delivery, Mode, Throttle};
 pub(crate) use self::record::{
     Record, annotate, is_recording, note_body, note_decision, note_impersonation, note_object, note_panic, note_status,
+    records_request,
 };
 pub use self::webhook::WebhookSettings;
 use crate::ApiServer;

@@ -62,6 +62,13 @@ pub fn is_recording() -> bool {
     CURRENT.try_with(|_| ()).is_ok()
 }
 
+/// Whether the current request's object is recorded unredacted, so that an annotation may quote it.
+pub fn records_request() -> bool {
+    let is_quotable =
+        |record: &Record| record.treatment.level >= Level::Request && record.sensitivity == Sensitivity::None;
+    CURRENT.try_with(|record| is_quotable(record)).unwrap_or(false)
+}
+
 /// Annotates the current request's later events. The first value for a key stays.
 pub fn annotate(key: &str, value: &dyn Display) {
     note(|record| _ = record.progress.lock().annotations.entry(key.to_owned()).or_insert_with(|| value.to_string()));
