@@ -14,6 +14,7 @@ pub struct Environment {
     variables: Vec<Arc<Variable>>,
     definitions: Option<Vec<Arc<Definition>>>,
     constructors: bool,
+    bind: bool,
 }
 
 #[derive(Debug)]
@@ -59,6 +60,11 @@ impl Environment {
         Environment { constructors: true, ..self }
     }
 
+    /// Allows `cel.bind(name, value, body)`, which device selectors have.
+    pub fn with_bind(self) -> Environment {
+        Environment { bind: true, ..self }
+    }
+
     /// Parses and checks an expression.
     pub fn compile(&self, source: &str) -> Result<Program, CompileError> {
         Program::compile(self, source)
@@ -77,6 +83,10 @@ impl Environment {
         let definitions = self.definitions.as_ref()?;
         let fields = definitions.iter().map(|definition| (&*definition.name, Declaration::of(definition.ty())));
         Some((definitions, Declaration::object("kubernetes.variables", fields).ty().clone()))
+    }
+
+    pub(crate) fn has_bind(&self) -> bool {
+        self.bind
     }
 
     pub(crate) fn has_constructors(&self) -> bool {

@@ -25,7 +25,7 @@ pub use error::{CompileError, Error};
 pub use evaluate::{Bindings, Budget};
 pub use program::Program;
 pub use types::Type;
-pub use value::{List, Map, Opaque, Text, Value};
+pub use value::{List, Map, Opaque, Text, Value, schema_duration};
 
 /// The most bytes or items that a function may return.
 pub(crate) const MAX_SIZE: usize = 10 << 20;

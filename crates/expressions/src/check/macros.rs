@@ -61,6 +61,11 @@ impl<'a> Checker<'a> {
             (name @ ("optMap" | "optFlatMap"), Some(target), [variable, body]) => {
                 self.map_optional(id, name, target, variable, body)
             }
+            ("bind", Some(target), [variable, value, body])
+                if self.environment.has_bind() && identifier(target) == Some("cel") =>
+            {
+                self.bind(variable, value, body)
+            }
             ("sortBy", Some(target), args @ [_, _]) => self.sort_by(id, target, Comprehension::of("map", args)?),
             (name, Some(target), args) => {
                 let comprehension = Comprehension::of(name, args)?;
@@ -121,6 +126,18 @@ impl<'a> Checker<'a> {
             }
         };
         Node::new(Kind::Loop(Box::new(Loop { range, two_variables, fold, filter, body })), ty)
+    }
+
+    fn bind(&mut self, variable: &'a IdedExpr, value: &'a IdedExpr, body: &'a IdedExpr) -> Node {
+        let Some(local) = identifier(variable) else {
+            return self.fail(variable.id, "cel.bind() variable names must be simple identifiers");
+        };
+        let value = self.check(value);
+        self.locals.push((local, value.ty.clone()));
+        let body = self.check(body);
+        self.locals.pop();
+        let ty = body.ty.clone();
+        Node::new(Kind::Bind(Box::new([value, body])), ty)
     }
 
     /// Binds the list, maps it to its keys, and hands both to the library.

@@ -129,7 +129,13 @@ impl Declaration {
         self.max_size
     }
 
-    pub(crate) fn declared_element(&self) -> Option<&Declaration> {
+    /// An object's property, by its name in JSON.
+    pub fn property(&self, name: &str) -> Option<&Declaration> {
+        Some(&self.fields()?.property(name)?.1.declaration)
+    }
+
+    /// A list's items, or a map's values.
+    pub fn declared_element(&self) -> Option<&Declaration> {
         self.element.as_deref()
     }
 

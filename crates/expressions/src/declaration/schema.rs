@@ -105,7 +105,8 @@ fn strings(list: &Json) -> impl Iterator<Item = &str> {
 }
 
 impl Declaration {
-    fn at_most(self, max_size: Option<u64>) -> Declaration {
+    /// Bounds the bytes, items or entries, if a bound is given.
+    pub fn at_most(self, max_size: Option<u64>) -> Declaration {
         Declaration { max_size: max_size.unwrap_or(self.max_size), ..self }
     }
 }

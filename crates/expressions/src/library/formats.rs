@@ -41,7 +41,7 @@ const FORMATS: [Format; 13] = [
     format("format.uri",                    1103, |text| Url::check(text).err().into_iter().collect()),
     format("format.uuid",                   70,   |text| unless(is_uuid(text), "does not match the UUID format")),
     format("format.byte",                   84,   |text| unless(is_base64(text), "invalid base64")),
-    format("format.date",                   71,   |text| unless(read_date(text).is_some(), "invalid date")),
+    format("format.date",                   71,   |text| unless(is_date(text), "invalid date")),
     format("format.datetime",               71,   |text| unless(is_date_time(text), "invalid datetime")),
 ];
 
@@ -97,8 +97,8 @@ fn completed(prefix: &str) -> String {
     }
 }
 
-/// Each dash may be left out.
-fn is_uuid(text: &str) -> bool {
+/// OpenAPI's `uuid`. Each dash may be left out.
+pub fn is_uuid(text: &str) -> bool {
     let rest = [8, 4, 4, 4, 12].into_iter().try_fold(text, |rest, width| {
         let rest = rest.strip_prefix('-').filter(|_| width != 8).unwrap_or(rest);
         let (digits, rest) = rest.split_at_checked(width)?;
@@ -107,14 +107,20 @@ fn is_uuid(text: &str) -> bool {
     rest == Some("")
 }
 
-fn is_base64(text: &str) -> bool {
+/// OpenAPI's `byte`, which is padded and not empty.
+pub fn is_base64(text: &str) -> bool {
     let digits = text.strip_suffix("==").or(text.strip_suffix('=')).unwrap_or(text);
     let is_digit = |digit: u8| digit.is_ascii_alphanumeric() || digit == b'+' || digit == b'/';
     !text.is_empty() && text.len().is_multiple_of(4) && digits.bytes().all(is_digit)
 }
 
+/// OpenAPI's `date`.
+pub fn is_date(text: &str) -> bool {
+    read_date(text).is_some()
+}
+
 /// OpenAPI's `date-time` is looser than a timestamp: in case, in what starts a fraction and in the offset's range.
-fn is_date_time(text: &str) -> bool {
+pub fn is_date_time(text: &str) -> bool {
     let mut parts = text.split(['t', 'T']);
     let fraction = parts.next().and_then(read_date).and_then(|_| {
         let (clock, rest) = parts.next()?.split_at_checked(8)?;

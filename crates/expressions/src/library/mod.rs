@@ -26,13 +26,14 @@ mod testing;
 mod tests;
 mod time;
 mod url;
-mod url_syntax;
+pub mod url_syntax;
 mod versions;
 
 pub use authorizer::{
     AUTHORIZER, Answers, Authorizer, Decision, Principal, Question, RESOURCE_CHECK, Resource, Target, authorizer,
     request_resource,
 };
+pub use formats::{is_base64, is_date, is_date_time, is_uuid};
 pub(crate) use interpolation::check_format;
 pub(crate) use json_patch::is_for_mutations;
 pub(crate) use time::{format_duration, format_timestamp, parse_duration, parse_timestamp};

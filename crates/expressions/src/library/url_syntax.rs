@@ -18,12 +18,12 @@ pub struct Url {
     pub scheme: String,
     /// What follows a scheme that no slash does, as in `mailto:someone`.
     opaque: String,
-    user: Option<Vec<u8>>,
+    pub user: Option<Vec<u8>>,
     /// Unescaped, and with its port. It is absent without a `//`.
     pub host: Option<String>,
     pub escaped_path: String,
     pub query: Option<String>,
-    fragment: String,
+    pub fragment: String,
 }
 
 impl Url {
@@ -35,6 +35,11 @@ impl Url {
     /// Reads a URL that passes [`Url::check`].
     pub fn parse(text: &str) -> Result<Url, String> {
         Url::check(text)?;
+        Url::parse_reference(text)
+    }
+
+    /// Reads a URL that may also be relative or empty, as Go's `url.Parse` does.
+    pub fn parse_reference(text: &str) -> Result<Url, String> {
         let (rest, fragment) = text.split_once('#').unwrap_or((text, ""));
         let url = Url::read(rest, false).and_then(|url| Ok(Url { fragment: escaped(fragment, b"?")?, ..url }));
         url.map_err(|fault| describe(text, &fault))
@@ -42,7 +47,7 @@ impl Url {
 
     fn read(text: &str, is_request: bool) -> Result<Url, String> {
         match text {
-            "" => return Err("empty url".into()),
+            "" if is_request => return Err("empty url".into()),
             "*" => return Ok(Url { escaped_path: text.into(), ..Url::default() }),
             _ if text.starts_with(':') => return Err("missing protocol scheme".into()),
             _ if text.contains(|c: char| c.is_ascii_control()) => {
@@ -54,11 +59,13 @@ impl Url {
         let (mut path, query) = rest.split_once('?').map_or((rest, None), |(path, query)| (path, Some(query.into())));
         let mut url = Url { scheme: scheme.to_ascii_lowercase(), query, ..Url::default() };
         if !path.starts_with('/') {
-            return if scheme.is_empty() {
-                Err("invalid URI for request".into())
-            } else {
-                Ok(Url { opaque: path.into(), ..url })
-            };
+            if !scheme.is_empty() {
+                return Ok(Url { opaque: path.into(), ..url });
+            } else if is_request {
+                return Err("invalid URI for request".into());
+            } else if path.split('/').next().is_some_and(|segment| segment.contains(':')) {
+                return Err("first path segment in URL cannot contain colon".into());
+            }
         }
         let may_have_host = !scheme.is_empty() || !is_request && !path.starts_with("///");
         if let Some(rest) = path.strip_prefix("//").filter(|_| may_have_host) {

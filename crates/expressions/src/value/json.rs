@@ -107,7 +107,7 @@ fn formatted(text: &str, ty: &Type) -> Result<Value<'static>, Error> {
     work::spend(text.len())?;
     let value = match ty {
         Type::Bytes => STANDARD.decode(text).or_else(|_| URL_SAFE.decode(text)).ok().map(|b| Value::Bytes(b.into())),
-        Type::Duration => library::parse_duration(text).or_else(|| spelled_duration(text)).map(Value::Duration),
+        Type::Duration => schema_duration(text).map(Value::Duration),
         Type::Timestamp => library::parse_timestamp(text).or_else(|| loose_timestamp(text)).map(Value::Timestamp),
         _ => None,
     };
@@ -117,6 +117,11 @@ fn formatted(text: &str, ty: &Type) -> Result<Value<'static>, Error> {
 /// A date, or a time without a zone, is in UTC.
 fn loose_timestamp(text: &str) -> Option<jiff::civil::DateTime> {
     text.parse().map(|time| jiff::tz::Offset::UTC.to_datetime(time)).or_else(|_| text.parse()).ok()
+}
+
+/// The nanoseconds of a string that has OpenAPI's format `duration`.
+pub fn schema_duration(text: &str) -> Option<i64> {
+    library::parse_duration(text).or_else(|| spelled_duration(text))
 }
 
 /// OpenAPI's durations may also be written as `3d` or `1 week 2 hours`.

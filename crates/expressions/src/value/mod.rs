@@ -10,6 +10,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+pub use json::schema_duration;
 pub use list::List;
 pub use map::Map;
 pub(crate) use map::MapBuilder;

@@ -52,7 +52,7 @@ pub(super) fn to_json(text: &str, plain: bool, tag: Option<&str>) -> Result<Valu
             | ("bool", scalar @ Scalar::Bool(_))
             | ("int" | "float", scalar @ Scalar::Int(_))
             | ("float", scalar @ Scalar::Float(_)) => scalar,
-            _ => return Err(format!("cannot decode `{text}` as a !!{tag}")),
+            _ => return Err(format!("cannot decode a value as a !!{tag}")),
         },
         _ => Scalar::String,
     };
