@@ -86,11 +86,6 @@ impl Strategy for ApiService {
         }
     }
 
-    fn warn(&self, api: Field, old: &Value) {
-        let is_newly_remote = api.has("spec.service") && !old.has("spec.service");
-        api.when(is_newly_remote).warn("Keelson stores this APIService but does not forward requests to its Service");
-    }
-
     fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
         (subresource == "status").then_some(&["spec", "metadata"])
     }
@@ -99,7 +94,7 @@ impl Strategy for ApiService {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{check_creates, check_updates, create, row, update, warnings, with};
+    use crate::testing::{check_creates, check_updates, create, row, update, with};
 
     fn remote() -> Value {
         json!({"metadata": {"name": "v1.a.io"}, "spec": {
@@ -128,8 +123,7 @@ mod tests {
     #[test]
     fn only_a_local_one_is_available() {
         let local = with(&with(&remote(), "/spec/service", Value::Null), "/spec/caBundle", Value::Null);
-        assert_eq!(row(&RESOURCES[0], &create(&RESOURCES[0], local.clone())), "v1.a.io|Local|True|5m");
+        assert_eq!(row(&RESOURCES[0], &create(&RESOURCES[0], local)), "v1.a.io|Local|True|5m");
         assert_eq!(row(&RESOURCES[0], &create(&RESOURCES[0], remote())), "v1.a.io|n/s|Unknown|5m");
-        assert_eq!((warnings(&RESOURCES[0], local).len(), warnings(&RESOURCES[0], remote()).len()), (0, 1));
     }
 }

@@ -238,6 +238,14 @@ impl<'a> Field<'a> {
         self.check(rules).is_live() && count() == before
     }
 
+    /// Runs rules on this value and returns where they found faults.
+    pub fn faulty_paths(self, rules: impl FnOnce(Self)) -> Vec<FieldPath> {
+        let Some(walk) = self.walk else { return Vec::new() };
+        let before = walk.findings.borrow().errors.len();
+        rules(self);
+        walk.findings.borrow().errors.iter().skip(before).map(|error| error.path.clone()).collect()
+    }
+
     /// Spells out the path.
     pub fn path(self) -> FieldPath {
         let Some(walk) = self.walk else { return FieldPath::default() };
@@ -321,6 +329,11 @@ impl Field<'_> {
     /// The value is too malformed for a rule to be checked.
     pub fn internal(self, detail: &str) {
         self.report_as(FieldErrorKind::Internal, None, detail);
+    }
+
+    /// Reports what was found without a cursor, at the paths that the errors have.
+    pub fn adopt(self, found: impl IntoIterator<Item = FieldError>) {
+        found.into_iter().for_each(|error| self.report(|errors, _| errors.push(error)));
     }
 
     /// The value is allowed, but probably a mistake.

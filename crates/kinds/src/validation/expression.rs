@@ -1,15 +1,36 @@
-//! The one place that every CEL expression of every kind passes through, and so where compiling them belongs.
+//! The rules for CEL expressions, and for the messages that go with them.
 
-use super::Field;
+use keelson_expressions::{Budget, CompileError};
 
-/// Checks a CEL expression. It is not compiled, so only a blank one is refused.
-pub fn validate_expression(expression: Field) {
-    expression.must(!is_blank(expression), "compilation failed: the expression is empty");
+use super::environments::{Compiler, Purpose, compile_device_selector};
+use super::{Field, Ratchet};
+
+/// Checks that an expression compiles.
+pub fn validate_expression(expression: Field, compiler: &Compiler, purpose: Purpose) {
+    expression.check(|expression| _ = report(expression, compiler.compile(purpose, expression.str())));
 }
 
-/// Checks a CEL expression that must be present.
-pub fn require_expression(expression: Field, detail: &str) {
-    if is_blank(expression) { expression.missing(detail) } else { validate_expression(expression) }
+/// Checks an expression that must be present.
+pub fn require_expression(expression: Field, detail: &str, compiler: &Compiler, purpose: Purpose) {
+    if is_blank(expression) { expression.missing(detail) } else { validate_expression(expression, compiler, purpose) }
+}
+
+/// Checks that a selector of devices compiles, and cannot cost too much.
+pub fn validate_device_selector(expression: Field) {
+    let program = report(expression, compile_device_selector(expression.str()));
+    let is_costly = program.is_some_and(|program| program.estimated_cost().max > Budget::PER_EXPRESSION);
+    expression.when(is_costly).ratcheted(Ratchet::Expression).forbidden("too complex, exceeds cost limit");
+}
+
+/// Reports why an expression does not compile. One that is already stored does not block an update.
+pub fn report<T>(expression: Field, compiled: Result<T, CompileError>) -> Option<T> {
+    let expression = expression.ratcheted(Ratchet::Expression);
+    match &compiled {
+        Ok(_) => {}
+        Err(CompileError::Invalid(detail)) => expression.invalid(detail),
+        Err(CompileError::Constant(detail)) => expression.internal(detail),
+    }
+    compiled.ok()
 }
 
 /// Checks the fixed message that is shown when an expression is false.

@@ -1,10 +1,10 @@
 //! The rules for `metadata`, and for labels, annotations and conditions wherever they appear.
 
-use keelson_primitives::JsonExt;
 use keelson_primitives::names::{self, Faults};
+use keelson_primitives::{FieldErrors, JsonExt};
 use serde_json::Value;
 
-use super::{Field, Seen};
+use super::{Field, Seen, Walk};
 
 const ANNOTATIONS_MAX_BYTES: usize = 256 * 1024;
 const STANDARD_FINALIZERS: [&str; 3] = ["kubernetes", "orphan", "foregroundDeletion"];
@@ -24,6 +24,11 @@ pub fn validate(meta: Field, namespaced: bool, name_format: fn(&str) -> Faults) 
     meta.optional("ownerReferences").check(validate_owners);
     meta.optional("finalizers").check(validate_finalizers);
     meta.each("managedFields").for_each(validate_managed_fields_entry);
+}
+
+/// Checks the metadata of a resource that is embedded in a custom one. Paths start inside the metadata.
+pub fn validate_embedded(meta: &Value) -> FieldErrors {
+    Walk::errors(meta, |meta| validate(meta, meta.has("namespace"), names::path_segment))
 }
 
 /// Checks what may not change in the metadata of any object.

@@ -2,6 +2,7 @@
 
 mod checks;
 mod cursor;
+pub mod environments;
 mod equality;
 pub mod expression;
 pub mod ip;

@@ -11,6 +11,8 @@ pub enum Ratchet {
     /// Only the very address or range that was stored is excused.
     AmbiguousAddress,
     DeletionCost,
+    /// Only the very CEL expression that was stored is excused.
+    Expression,
     HostNamespaceSysctl,
     IndivisibleHugePages,
     InitContainerResizeRestart,
@@ -35,9 +37,9 @@ pub(super) struct Findings {
 
 impl Findings {
     /// What an old error must share with a new one to excuse it.
-    fn excuse(error: &FieldError, rule: Ratchet) -> (u8, &str) {
-        let value = error.value.as_ref().filter(|_| rule == Ratchet::AmbiguousAddress);
-        (rule as u8, value.and_then(Value::as_str).unwrap_or_default())
+    fn excuse(error: &FieldError, rule: Ratchet) -> (u8, Option<&Value>) {
+        let value = error.value.as_ref().filter(|_| matches!(rule, Ratchet::AmbiguousAddress | Ratchet::Expression));
+        (rule as u8, value)
     }
 }
 

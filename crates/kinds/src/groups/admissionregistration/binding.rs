@@ -38,11 +38,6 @@ impl Strategy for Binding {
         validate_match_resources(spec.optional("matchResources"), self.0);
         spec.field("validationActions").when(self.0 == Phase::Validating).check(validate_actions);
     }
-
-    fn warn(&self, binding: Field, old: &Value) {
-        let message = "Keelson stores this binding but does not evaluate its policy: nothing is enforced";
-        binding.when(old.is_null()).warn(message);
-    }
 }
 
 fn validate_param_ref(params: Field) {

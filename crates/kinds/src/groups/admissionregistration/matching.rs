@@ -7,6 +7,7 @@ use super::Phase;
 use crate::Field;
 use crate::defaults::Defaults;
 use crate::validation::Seen;
+use crate::validation::environments::{Compiler, Purpose};
 use crate::validation::expression::require_expression;
 use crate::validation::selector::validate_label_selector;
 
@@ -42,11 +43,11 @@ pub fn validate_match_resources(resources: Field, phase: Phase) {
 }
 
 /// Checks a list of `MatchCondition`.
-pub fn validate_match_conditions(conditions: Field) {
+pub fn validate_match_conditions(conditions: Field, compiler: &Compiler) {
     conditions.max_items(MAX_CONDITIONS);
     let mut names = Seen::new();
     for condition in conditions.items() {
-        require_expression(condition.field("expression"), "");
+        require_expression(condition.field("expression"), "", compiler, Purpose::MatchCondition);
         condition.required("name").qualified_name().unique(&mut names);
     }
 }

@@ -7,8 +7,9 @@ use super::matching::{default_matching, validate_match_conditions, validate_matc
 use super::{FAILURE_POLICIES, Phase, REINVOCATION_POLICIES};
 use crate::defaults::Defaults;
 use crate::validation::Seen;
+use crate::validation::environments::{Compiler, Purpose};
 use crate::validation::expression::{
-    is_blank, is_identifier, require_expression, validate_expression, validate_message,
+    is_blank, is_identifier, report, require_expression, validate_expression, validate_message,
 };
 use crate::validation::metadata::{keep_for_status, validate_conditions, validate_kind_name};
 use crate::{Column, Context, Field, Strategy};
@@ -16,8 +17,11 @@ use crate::{Column, Context, Field, Strategy};
 const MAX_AUDIT_ANNOTATIONS: usize = 20;
 const AUDIT_EXPRESSION_MAX_BYTES: usize = 5 * 1024;
 const RESERVED_WORDS: &str = "as break const continue else false for function if import in let loop namespace null package return true var void while";
-/// Each type of patch, and the field that holds it.
-const PATCHES: [(&str, &str); 2] = [("ApplyConfiguration", "applyConfiguration"), ("JSONPatch", "jsonPatch")];
+/// Each type of patch, the field that holds it, and what its expression gives.
+const PATCHES: [(&str, &str, Purpose); 2] = [
+    ("ApplyConfiguration", "applyConfiguration", Purpose::ApplyConfiguration),
+    ("JSONPatch", "jsonPatch", Purpose::JsonPatch),
+];
 
 const PARAM_KIND: Column = Column::text("ParamKind", "The kind of the policy's parameters.", |policy| {
     let kind = |kind: &Value| format!("{}/{}", kind.str_at("apiVersion"), kind.str_at("kind"));
@@ -58,17 +62,18 @@ impl Strategy for Policy {
         let constraints = spec.field("matchConstraints").require_set("");
         validate_match_resources(constraints, self.0);
         constraints.required("resourceRules");
-        spec.optional("matchConditions").check(validate_match_conditions);
-        spec.each("variables").for_each(validate_variable);
+        let mut compiler = Compiler::new(spec.has("paramKind"));
+        validate_match_conditions(spec.optional("matchConditions"), &compiler);
+        spec.each("variables").for_each(|variable| validate_variable(variable, &mut compiler));
         if self.0 == Phase::Mutating {
             spec.field("mutations")
                 .require("mutations must contain at least one item")
                 .items()
-                .for_each(validate_mutation);
+                .for_each(|mutation| validate_mutation(mutation, &compiler));
             spec.required("reinvocationPolicy").one_of(REINVOCATION_POLICIES);
         } else if spec.has("validations") || spec.has("auditAnnotations") {
-            spec.each("validations").for_each(validate_validation);
-            validate_audit_annotations(spec.optional("auditAnnotations"), policy.name());
+            spec.each("validations").for_each(|validation| validate_validation(validation, &compiler));
+            validate_audit_annotations(spec.optional("auditAnnotations"), policy.name(), &compiler);
         } else {
             for list in ["validations", "auditAnnotations"] {
                 spec.field(list).missing("validations or auditAnnotations must contain at least one item");
@@ -85,10 +90,6 @@ impl Strategy for Policy {
         policy.optional("status.conditions").check(validate_conditions);
     }
 
-    fn warn(&self, policy: Field, old: &Value) {
-        policy.when(old.is_null()).warn("Keelson stores this policy but does not evaluate it: nothing is enforced");
-    }
-
     fn reset_fields(&self, subresource: &str) -> Option<&'static [&'static str]> {
         (subresource == "status").then_some(&["spec", "metadata"])
     }
@@ -102,7 +103,7 @@ fn validate_param_kind(params: Field) {
     params.required("kind").check(validate_kind_name);
 }
 
-fn validate_variable(variable: Field) {
+fn validate_variable(variable: Field, compiler: &mut Compiler) {
     let name = variable.field("name");
     if is_blank(name) {
         name.missing("name is not specified");
@@ -110,17 +111,24 @@ fn validate_variable(variable: Field) {
         let is_reserved = RESERVED_WORDS.split(' ').any(|word| word == name.str());
         name.must(is_identifier(name.str()) && !is_reserved, "name is not a valid CEL identifier");
     }
-    require_expression(variable.field("expression"), "expression is not specified");
+    let expression = variable.field("expression");
+    if is_blank(expression) {
+        expression.missing("expression is not specified");
+    } else {
+        report(expression, compiler.define(name.str(), expression.str()));
+    }
 }
 
-fn validate_validation(validation: Field) {
-    require_expression(validation.field("expression"), "expression is not specified");
-    validation.optional("messageExpression").check(validate_expression);
+fn validate_validation(validation: Field, compiler: &Compiler) {
+    require_expression(validation.field("expression"), "expression is not specified", compiler, Purpose::Validation);
+    let message = validation.optional("messageExpression");
+    message.must(!is_blank(message), "must be non-empty if specified");
+    validate_expression(message.when(!is_blank(message)), compiler, Purpose::Message);
     validate_message(validation.field("message"));
     validation.optional("reason").one_of(&["Forbidden", "Invalid", "RequestEntityTooLarge"]);
 }
 
-fn validate_audit_annotations(annotations: Field, policy_name: &str) {
+fn validate_audit_annotations(annotations: Field, policy_name: &str, compiler: &Compiler) {
     annotations.must(annotations.len() <= MAX_AUDIT_ANNOTATIONS, "must not have more than 20 auditAnnotations");
     let mut keys = Seen::new();
     for annotation in annotations.items() {
@@ -130,20 +138,21 @@ fn validate_audit_annotations(annotations: Field, policy_name: &str) {
         if value.str().trim().len() > AUDIT_EXPRESSION_MAX_BYTES {
             value.missing(&format!("must not exceed {AUDIT_EXPRESSION_MAX_BYTES} bytes in length"));
         } else {
-            require_expression(value, "valueExpression is not specified");
+            require_expression(value, "valueExpression is not specified", compiler, Purpose::AuditAnnotation);
         }
     }
 }
 
-fn validate_mutation(mutation: Field) {
+fn validate_mutation(mutation: Field, compiler: &Compiler) {
     let chosen = mutation.required("patchType");
-    if !chosen.passes(|chosen| _ = chosen.one_of(&PATCHES.map(|(name, _)| name))) {
+    if !chosen.passes(|chosen| _ = chosen.one_of(&PATCHES.map(|(name, ..)| name))) {
         return;
     }
     let rule = format!("be specified when patchType is {}", chosen.str());
-    for (name, holder) in PATCHES {
+    for (name, holder, purpose) in PATCHES {
         if name == chosen.str() {
-            require_expression(mutation.field(holder).require_set(&format!("must {rule}")).field("expression"), "");
+            let patch = mutation.field(holder).require_set(&format!("must {rule}"));
+            require_expression(patch.field("expression"), "", compiler, purpose);
         } else {
             mutation.optional(holder).invalid(&format!("must not {rule}"));
         }

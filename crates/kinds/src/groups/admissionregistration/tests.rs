@@ -4,7 +4,7 @@ use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
 use crate::Resource;
-use crate::testing::{check_creates, create, row, update, warnings};
+use crate::testing::{check_creates, check_updates, create, row, update, with};
 
 fn kind(name: &str) -> &'static Resource {
     super::RESOURCES.iter().find(|resource| resource.kind == name).unwrap()
@@ -46,14 +46,13 @@ fn webhook_rules() {
 }
 
 #[test]
-fn webhooks_get_defaults_a_generation_and_a_warning() {
+fn webhooks_get_defaults_and_a_generation() {
     let resource = kind("MutatingWebhookConfiguration");
     let stored = create(resource, webhooks());
     let hook = &stored["webhooks"][0];
     assert_eq!((hook.str_at("reinvocationPolicy"), hook.int_at("clientConfig.service.port")), ("Never", 443));
     assert_eq!(update(resource, &stored, "", "/webhooks/0/timeoutSeconds", json!(1)).int_at("metadata.generation"), 2);
     assert_eq!(row(resource, &stored), "a|1|5m");
-    assert!(warnings(resource, webhooks())[0].contains("nothing is enforced"));
 }
 
 #[test]
@@ -71,13 +70,53 @@ fn policy_rules() {
     ]);
     let policy = json!({"spec": {
         "matchConstraints": {"resourceRules": rules()}, "reinvocationPolicy": "Never",
-        "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": "[]"}}],
+        "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": "[JSONPatch{op: 'remove', path: '/a'}]"}}],
     }});
     #[rustfmt::skip]
     check_creates(kind("MutatingAdmissionPolicy"), policy, &[
+        ("/spec/mutations/0/jsonPatch/expression", json!("Object{}"), &["spec.mutations[0].jsonPatch.expression Invalid"]),
+        ("/spec/mutations/0",           json!({"patchType": "ApplyConfiguration", "applyConfiguration": {"expression": "Object{}"}}), &[]),
         ("/spec/reinvocationPolicy",    json!(null), &["spec.reinvocationPolicy Required"]),
         ("/spec/mutations/0/patchType", json!("ApplyConfiguration"), &["spec.mutations[0].applyConfiguration Required", "spec.mutations[0].jsonPatch Invalid"]),
         ("/spec/matchConstraints/resourceRules/0/operations", json!(["DELETE"]), &["spec.matchConstraints.resourceRules.operations NotSupported"]),
+    ]);
+}
+
+fn policy_with_variables() -> Value {
+    json!({"spec": {
+        "matchConstraints": {"resourceRules": rules()},
+        "paramKind": {"apiVersion": "v1", "kind": "ConfigMap"},
+        "matchConditions": [{"name": "a", "expression": "authorizer.requestResource.check('get').allowed()"}],
+        "variables": [{"name": "a", "expression": "params.data.a"}, {"name": "b", "expression": "variables.a == 1"}],
+        "validations": [{"expression": "variables.b", "messageExpression": "namespaceObject.metadata.name"}],
+        "auditAnnotations": [{"key": "a", "valueExpression": "request.userInfo.username"}],
+    }})
+}
+
+#[test]
+fn each_expression_has_its_own_variables_and_result_type() {
+    #[rustfmt::skip]
+    check_creates(kind("ValidatingAdmissionPolicy"), policy_with_variables(), &[
+        ("/spec/paramKind",                          json!(null),                 &["spec.variables[0].expression Invalid"]),
+        ("/spec/variables/0/expression",             json!("variables.b"),        &["spec.variables[0].expression Invalid"]),
+        ("/spec/matchConditions/0/expression",       json!("variables.b"),        &["spec.matchConditions[0].expression Invalid"]),
+        ("/spec/validations/0/expression",           json!("object.a"),           &["spec.validations[0].expression Invalid"]),
+        ("/spec/validations/0/expression",           json!("request.other == 1"), &["spec.validations[0].expression Invalid"]),
+        ("/spec/validations/0/messageExpression",    json!("authorizer.path('/').check('get').reason()"), &["spec.validations[0].messageExpression Invalid"]),
+        ("/spec/auditAnnotations/0/valueExpression", json!("null"),               &[]),
+        ("/spec/auditAnnotations/0/valueExpression", json!("1"),                  &["spec.auditAnnotations[0].valueExpression Invalid"]),
+    ]);
+}
+
+#[test]
+fn a_stored_expression_does_not_block_an_update() {
+    const EXPRESSION: &str = "/spec/validations/0/expression";
+    let resource = kind("ValidatingAdmissionPolicy");
+    let stored = with(&create(resource, policy_with_variables()), EXPRESSION, json!("unknown()"));
+    #[rustfmt::skip]
+    check_updates(resource, &stored, "", &[
+        ("/spec/failurePolicy", json!("Ignore"),  &[]),
+        (EXPRESSION,            json!("other()"), &["spec.validations[0].expression Invalid"]),
     ]);
 }
 

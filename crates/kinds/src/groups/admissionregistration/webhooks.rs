@@ -7,6 +7,7 @@ use super::matching::{default_matching, validate_match_conditions, validate_matc
 use super::{FAILURE_POLICIES, Phase, REINVOCATION_POLICIES};
 use crate::defaults::Defaults;
 use crate::validation::Seen;
+use crate::validation::environments::Compiler;
 use crate::validation::webhook::{default_service, validate_client_config, validate_review_versions};
 use crate::{Column, Context, Field, Strategy};
 
@@ -45,12 +46,7 @@ impl Strategy for Webhooks {
             timeout.must((1..=30).contains(&timeout.int()), "the timeout value must be between 1 and 30 seconds");
             validate_client_config(hook.field("clientConfig"));
             validate_review_versions(hook.field("admissionReviewVersions"));
-            hook.optional("matchConditions").check(validate_match_conditions);
+            hook.optional("matchConditions").check(|list| validate_match_conditions(list, &Compiler::new(false)));
         }
-    }
-
-    fn warn(&self, configuration: Field, old: &Value) {
-        let message = "Keelson stores this configuration but does not call admission webhooks: nothing is enforced";
-        configuration.when(!old.has("webhooks")).warn(message);
     }
 }

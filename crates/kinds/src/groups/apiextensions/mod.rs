@@ -11,12 +11,13 @@ mod versions;
 
 use std::collections::BTreeSet;
 
+use keelson_expressions::library::url_syntax::Url;
 use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
 use crate::defaults::Defaults;
 use crate::validation::Seen;
-use crate::validation::webhook::{Url, default_service};
+use crate::validation::webhook::default_service;
 use crate::{Context, Field, Resource, Strategy, Subresource, table};
 
 const APPROVAL: &str = "api-approved.kubernetes.io";
@@ -94,9 +95,6 @@ impl Strategy for Definition {
     }
 
     fn warn(&self, definition: Field, old: &Value) {
-        definition.when(old.is_null()).warn(
-            "Keelson stores this definition but does not serve its custom resources: it will never become Established",
-        );
         let known = unrecognized_formats(old);
         for format in unrecognized_formats(definition.value).into_iter().filter(|format| !known.contains(format)) {
             definition.warn(&format!("unrecognized format {format:?}"));
@@ -154,7 +152,7 @@ fn validate_approval(definition: Field, old: &Value) {
     let group = format!(".{}", definition.str_at("spec.group"));
     let verdict = |object: &Value| {
         let text = object.annotation(APPROVAL).filter(|text| !text.is_empty())?;
-        let is_link = Url::parse(text).is_ok_and(|url| !url.scheme.is_empty() && !url.host.is_empty());
+        let is_link = Url::parse(text).is_ok_and(|url| !url.scheme.is_empty() && !url.hostname_and_port().0.is_empty());
         Some(is_link || text.starts_with("unapproved"))
     };
     let is_protected = group.ends_with(".k8s.io") || group.ends_with(".kubernetes.io");

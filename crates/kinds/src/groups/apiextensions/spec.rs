@@ -16,7 +16,8 @@ pub fn validate(spec: Field, old: &Value) {
     spec.required("scope").one_of(&["Cluster", "Namespaced"]);
     let names = spec.field("names").check(validate_names);
     ["plural", "singular", "kind", "listKind"].into_iter().for_each(|name| _ = names.required(name));
-    versions::validate(spec);
+    // Compiling the rules of a large schema is slow, and most updates change only metadata.
+    spec.if_changed(old).check(versions::validate);
     validate_conversion(spec.field("conversion"));
 
     if let Some(preserve) = spec.child("preserveUnknownFields") {

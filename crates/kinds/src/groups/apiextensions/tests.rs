@@ -37,6 +37,7 @@ fn rules() {
 fn schema_rules() {
     let keyed = json!({"type": "array", "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["k"],
         "items": {"type": "object", "properties": {"k": {"type": "string"}}}});
+    let ruled = |rule: &str| json!({"type": "string", "x-kubernetes-validations": [{"rule": rule}]});
     let embedded =
         json!({"type": "object", "x-kubernetes-embedded-resource": true, "x-kubernetes-preserve-unknown-fields": true});
     #[rustfmt::skip]
@@ -55,6 +56,10 @@ fn schema_rules() {
         (json!({"type": "object", "default": {}, "required": ["b"]}),      "default.b Required"),
         (with(&embedded, "/default", json!({"apiVersion": "v1"})),         "default.kind Required"),
         (with(&embedded, "/properties/kind", json!({"type": "string", "default": "-"})), "properties[kind].default Invalid"),
+        (ruled("self.size() < 9"),                                         ""),
+        (ruled("self.other"),                                              "x-kubernetes-validations[0].rule Invalid"),
+        (with(&ruled("self == 'a'"), "/default", json!("b")),              "default Invalid"),
+        (with(&ruled("self.other"), "/uniqueItems", json!(true)),          "uniqueItems Forbidden"),
         (keyed,                                                            "items.properties[k].default Required"),
         (json!({"type": "string", "x-kubernetes-validations": [{"rule": "a", "fieldPath": ".b"}]}), "x-kubernetes-validations[0].fieldPath Invalid"),
     ];
@@ -83,8 +88,7 @@ fn stored_versions_and_established_names_stay() {
 }
 
 #[test]
-fn warns_that_it_is_not_served_and_of_unknown_formats() {
+fn warns_of_unknown_formats() {
     let found = warnings(RESOURCE, with(&definition(), &format!("{SCHEMA}/properties/a/format"), json!("int32")));
-    assert!(found[0].contains("does not serve"));
-    assert_eq!(found[1..], [r#"unrecognized format "int32""#]);
+    assert_eq!(found, [r#"unrecognized format "int32""#]);
 }

@@ -96,9 +96,9 @@ fn validate_selectable_fields(fields: Field, root: &Value) {
     let mut seen = Seen::new();
     let mut count = 0;
     for path in fields.items().map(|field| field.required("jsonPath")).filter(|path| path.is_live()) {
-        match schema::resolve(root, path.str(), false) {
+        match keelson_custom::resolve_path(root, path.str(), false) {
             Err(fault) => path.invalid(&format!("is an invalid path: {fault}")),
-            Ok(target) => {
+            Ok((target, _)) => {
                 path.must(path.str().split('.').nth(1) != Some("metadata"), "must not point to fields in metadata");
                 let is_scalar = matches!(target.str_at("type"), "string" | "boolean" | "integer");
                 path.must(is_scalar, "must point to a field of type string, boolean or integer");

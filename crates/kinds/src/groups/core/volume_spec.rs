@@ -44,7 +44,8 @@ pub fn validate(spec: Field, name: &str) {
 
 /// Checks the name of a CSI driver, in which case does not count.
 pub fn validate_driver_name(name: Field) {
-    name.require("").max_bytes(63).format(|name| names::dns_subdomain(&name.to_lowercase()));
+    name.require("");
+    name.max_bytes(63).format(|name| names::dns_subdomain(&name.to_lowercase()));
 }
 
 fn is_root(path: &str) -> bool {

@@ -75,7 +75,7 @@ impl Strategy for PriorityLevel {
         }
         let kind = spec.field("type");
         kind.must((name == EXEMPT) == (kind.str() == "Exempt"), "must be 'Exempt' if and only if `name` is 'exempt'");
-        match kind.require("").one_of(&["Exempt", "Limited"]).str() {
+        match kind.one_of(&["Exempt", "Limited"]).str() {
             "Exempt" => {
                 spec.optional("limited").forbidden("must be nil if the type is not Limited");
                 validate_shares(spec.optional("exempt"));
@@ -113,7 +113,7 @@ fn validate_shares(level: Field) {
 fn validate_limited(limited: Field) {
     validate_shares(limited);
     let response = limited.field("limitResponse");
-    match response.required("type").one_of(&["Queue", "Reject"]).str() {
+    match response.field("type").one_of(&["Queue", "Reject"]).str() {
         "Reject" => response.optional("queuing").forbidden("must be nil if limited.limitResponse.type is not Queue"),
         "Queue" => validate_queuing(
             response.field("queuing").require_set("must not be empty if limited.limitResponse.type is Queue"),

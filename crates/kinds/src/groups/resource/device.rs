@@ -64,7 +64,8 @@ pub fn validate_counters(set: Field, name: &'static str) {
 }
 
 fn validate_attribute(attribute: Field) {
-    attribute.must(attribute.len() == 1, "exactly one value must be specified");
+    let rule = "exactly one value must be specified";
+    attribute.require(rule).must(attribute.len() == 1, rule);
     for text in attribute.child("string").into_iter().chain(attribute.each("strings")) {
         text.max_bytes(VALUE_MAX_BYTES);
     }

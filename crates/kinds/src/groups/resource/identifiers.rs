@@ -9,7 +9,8 @@ const DRIVER_MAX_BYTES: usize = 63;
 const IDENTIFIER_MAX_BYTES: usize = 32;
 
 pub fn validate_driver(driver: Field) {
-    validate_domain(driver.require(""), driver.str());
+    driver.require("");
+    validate_domain(driver, driver.str());
 }
 
 pub fn validate_pool(pool: Field) {
@@ -23,11 +24,18 @@ pub fn validate_attribute_name(place: Field, name: &str) {
         // Upstream lets a name with a second slash through unchecked.
         Some((_, rest)) if rest.contains('/') => return,
         Some((domain, identifier)) => {
-            validate_domain(place, domain);
+            if domain.is_empty() {
+                place.missing("the domain must not be empty")
+            } else {
+                validate_domain(place, domain)
+            }
             identifier
         }
         None => name,
     };
+    if identifier.is_empty() {
+        return place.missing("the name must not be empty");
+    }
     place.when(identifier.len() > IDENTIFIER_MAX_BYTES).too_long(IDENTIFIER_MAX_BYTES);
     let rule = "a valid C identifier must start with alphabetic character or '_', followed by a string of alphanumeric \
         characters or '_'";
@@ -37,7 +45,8 @@ pub fn validate_attribute_name(place: Field, name: &str) {
 /// Checks the name of an attribute where no driver gives it a domain.
 pub fn validate_full_attribute_name(name: Field) {
     validate_attribute_name(name, name.str());
-    name.must(name.str().contains('/'), "a fully qualified name must be a domain and a name separated by a slash");
+    name.unless_empty()
+        .must(name.str().contains('/'), "a fully qualified name must be a domain and a name separated by a slash");
 }
 
 /// Checks the driver, pool, device and share that identify an allocation.

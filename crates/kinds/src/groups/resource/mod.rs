@@ -11,10 +11,8 @@ mod slice;
 #[cfg(test)]
 mod tests;
 
-use keelson_primitives::JsonExt;
-
 use crate::validation::Seen;
-use crate::validation::expression::validate_expression;
+use crate::validation::expression::validate_device_selector;
 use crate::{Field, Resource, Strategy};
 
 pub const RESOURCES: &[Resource] = &[class::RESOURCE, claim::CLAIM, claim::TEMPLATE, slice::RESOURCE];
@@ -33,13 +31,15 @@ const fn resource(kind: &'static str, plural: &'static str, strategy: &'static d
 /// The items of a list of at most `max`, in which no two may have the same string at the path `key`.
 fn set_items<'a>(list: Field<'a>, max: usize, key: &'static str) -> impl Iterator<Item = Field<'a>> {
     let mut seen = Seen::new();
-    list.max_items(max).items().inspect(move |item| _ = item.holding(item.value.at(key)).unique(&mut seen))
+    list.max_items(max)
+        .items()
+        .inspect(move |item| _ = if key.is_empty() { *item } else { item.field(key) }.unique(&mut seen))
 }
 
 fn validate_selectors(holder: Field) {
     for selector in holder.optional("selectors").max_items(MAX_ITEMS).items() {
         let expression = selector.field("cel").require_set("").field("expression").max_bytes(MAX_BYTES);
-        expression.when(expression.len() <= MAX_BYTES).check(validate_expression);
+        expression.when(expression.len() <= MAX_BYTES).check(validate_device_selector);
     }
 }
 

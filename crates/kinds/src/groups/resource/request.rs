@@ -33,7 +33,8 @@ pub fn validate_devices(devices: Field, context: Context) {
         match constraint.child("matchAttribute").or_else(|| constraint.child("distinctAttribute")) {
             Some(attribute) => validate_full_attribute_name(attribute),
             None if context.gates.enabled("DRAConsumableCapacity") => {
-                constraint.missing(r#"exactly one of "matchAttribute" or "distinctAttribute" is required"#);
+                let rule = r#"exactly one of "matchAttribute" or "distinctAttribute" is required"#;
+                constraint.field("matchAttribute").missing(rule);
             }
             None => constraint.field("matchAttribute").missing(""),
         }

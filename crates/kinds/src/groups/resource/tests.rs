@@ -29,6 +29,11 @@ fn class_rules() {
     check_creates(&class::RESOURCE, json!({"spec": {}}), &[
         ("/spec/selectors",            json!([{}]),       &["spec.selectors[0].cel Required"]),
         ("/spec/selectors",            json!([{"cel": {"expression": "1".repeat(10_241)}}]), &["spec.selectors[0].cel.expression TooLong"]),
+        ("/spec/selectors",            json!([{"cel": {"expression": "device.attributes['a.io'].fast"}}]), &[]),
+        ("/spec/selectors",            json!([{"cel": {"expression": "device.capacity['a.io'].size.isGreaterThan(quantity('1'))"}}]), &[]),
+        ("/spec/selectors",            json!([{"cel": {"expression": "cel.bind(a, device.attributes['a.io'], a.all(b, a.exists(c, b == c)))"}}]), &[]),
+        ("/spec/selectors",            json!([{"cel": {"expression": "device.driver"}}]), &["spec.selectors[0].cel.expression Invalid"]),
+        ("/spec/selectors",            json!([{"cel": {"expression": "device.attributes.all(a, ".repeat(4) + "true))))"}}]), &["spec.selectors[0].cel.expression Forbidden"]),
         ("/spec/config",               opaque(json!({})), &[]),
         ("/spec/config",               opaque(json!(1)),  &["spec.config[0].opaque.parameters Invalid"]),
         ("/spec/extendedResourceName", json!("cpu"),      &["spec.extendedResourceName Invalid"]),
@@ -40,7 +45,7 @@ fn claim_rules() {
     let constraint = |request| json!([{"requests": [request], "matchAttribute": "a.io/b"}]);
     #[rustfmt::skip]
     check_creates(&CLAIM, claim(), &[
-        ("/spec/devices/requests/1/name",                json!("a"),          &["spec.devices.requests[1] Duplicate"]),
+        ("/spec/devices/requests/1/name",                json!("a"),          &["spec.devices.requests[1].name Duplicate"]),
         ("/spec/devices/requests/0/exactly",             json!(null),         &["spec.devices.requests[0] Required"]),
         ("/spec/devices/requests/0/exactly/count",       json!(-1),           &["spec.devices.requests[0].exactly.count Invalid"]),
         ("/spec/devices/requests/0/exactly/adminAccess", json!(true),         &["spec.devices.requests[0].adminAccess Forbidden"]),
@@ -125,7 +130,7 @@ fn slice_rules() {
         ("/spec/devices/0/attributes", json!({"a": {"version": "1.0"}}), &["spec.devices[0].attributes[a].version Invalid"]),
         ("/spec/devices/0/attributes", json!({"a-b": {"int": 0}}),       &["spec.devices[0].attributes Invalid"]),
         // Lists are gated off, which leaves the attribute without a value.
-        ("/spec/devices/0/attributes", json!({"a": {"ints": [1]}}),      &["spec.devices[0].attributes[a] Invalid"]),
+        ("/spec/devices/0/attributes", json!({"a": {"ints": [1]}}),      &["spec.devices[0].attributes[a] Required"]),
         ("/spec/devices/0/bindingConditions", json!(["Ready"]),          &["spec.devices[0].bindingFailureConditions Invalid"]),
         (policy, json!({"default": "3", "validRange": {"min": "1", "step": "2"}}), &[]),
         (policy, json!({"default": "2", "validRange": {"min": "1", "step": "2"}}), &["spec.devices[0].capacity[ram].requestPolicy.validRange.step Invalid"]),

@@ -34,7 +34,7 @@ impl Strategy for Attachment {
 
     fn validate(&self, attachment: Field, _: Context) {
         let spec = attachment.field("spec").check(validate_target);
-        volume_spec::validate_driver_name(spec.field("attacher").unless_empty());
+        volume_spec::validate_driver_name(spec.field("attacher"));
         spec.optional("source.persistentVolumeName").dns_subdomain();
     }
 

@@ -63,7 +63,9 @@ impl Strategy for StorageClass {
 
     fn validate_update(&self, class: Field, old: &Value, context: Context) {
         self.validate(class, context);
-        class.keeps("parameters", old).keeps("provisioner", old).keeps("reclaimPolicy", old);
+        for name in ["parameters", "provisioner", "reclaimPolicy"] {
+            class.field(name).if_changed(old.at(name)).forbidden(&format!("updates to {name} are forbidden."));
+        }
         class.keeps("volumeBindingMode", old);
     }
 
@@ -135,7 +137,7 @@ mod tests {
         let stored = create(&STORAGE_CLASSES, class);
         #[rustfmt::skip]
         check_updates(&STORAGE_CLASSES, &stored, "", &[
-            ("/parameters",           json!({"a": "b"}), &["parameters Invalid"]),
+            ("/parameters",           json!({"a": "b"}), &["parameters Forbidden"]),
             ("/allowVolumeExpansion", json!(true),       &[]),
         ]);
         assert_eq!(row(&STORAGE_CLASSES, &stored), "a (default)|Example.com/disk|Delete|Immediate|false|5m");

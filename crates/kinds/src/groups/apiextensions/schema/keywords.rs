@@ -5,7 +5,7 @@ use keelson_primitives::JsonExt;
 use super::{EMBEDDED, LIST_KEYS, LIST_TYPE, MAP_TYPE, META_FIELDS, PRESERVE, RULES, UNSUPPORTED, subschema};
 use crate::Field;
 use crate::validation::Seen;
-use crate::validation::expression::{has_line_break, is_blank, require_expression, validate_message};
+use crate::validation::expression::{has_line_break, is_blank, validate_message};
 
 const TYPES: &[&str] = &["array", "boolean", "integer", "number", "object", "string"];
 const REASONS: &[&str] = &["FieldValueDuplicate", "FieldValueForbidden", "FieldValueInvalid", "FieldValueRequired"];
@@ -142,16 +142,18 @@ fn validate_keyed_list(node: Field, items: Field) {
 
 fn validate_rule(rule: Field, node: Field) {
     let (expression, message) = (rule.field("rule"), rule.field("message"));
-    require_expression(expression, "rule is not specified");
-    if !is_blank(expression) {
+    if is_blank(expression) {
+        expression.missing("rule is not specified");
+    } else {
         validate_message(message);
         message
             .when(has_line_break(expression.str().trim()))
             .require("message must be specified if rule contains line breaks");
     }
-    require_expression(rule.optional("messageExpression"), "messageExpression must be non-empty if specified");
+    let computed = rule.optional("messageExpression");
+    computed.when(is_blank(computed)).missing("messageExpression must be non-empty if specified");
     rule.optional("reason").one_of(REASONS);
     let path = rule.optional("fieldPath");
     path.must(!has_line_break(path.str()), "must not contain line breaks");
-    path.must(super::resolve(node.value, path.str(), true).is_ok(), "must be a valid path");
+    path.must(keelson_custom::resolve_path(node.value, path.str(), true).is_ok(), "must be a valid path");
 }

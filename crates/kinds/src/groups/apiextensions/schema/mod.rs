@@ -1,19 +1,13 @@
 //! The rules for the OpenAPI schema of a version.
 
-mod defaults;
-mod formats;
 mod keywords;
-mod path;
-mod pattern;
 mod structural;
-mod values;
 
-use keelson_primitives::JsonExt;
+use keelson_primitives::{FieldPath, JsonExt};
 use serde_json::Value;
 
 use crate::Field;
-pub use formats::unrecognized_format;
-pub use path::resolve;
+use crate::validation::{Ratchet, metadata};
 
 const EMBEDDED: &str = "x-kubernetes-embedded-resource";
 const INT_OR_STRING: &str = "x-kubernetes-int-or-string";
@@ -41,14 +35,39 @@ pub fn validate(root: Field, has_status: bool) {
         root.when(has_status).check(validate_root_with_status);
         root.optional("nullable").forbidden("nullable cannot be true at the root");
         // Each of these steps relies on the one before.
-        if obstacle.is_none() && root.passes(structural::validate) {
-            defaults::validate(root);
-        }
-        keywords::validate(root);
+        let is_typed = obstacle.is_none() && root.passes(structural::validate) && root.passes(validate_defaults);
+        let faults = root.faulty_paths(keywords::validate);
+        root.when(is_typed).check(|root| validate_rules(root, &faults));
     });
     if let Some(keyword) = obstacle.filter(|_| is_otherwise_valid) {
         root.invalid_value("", &format!("OpenAPIV3Schema '{keyword}' is not supported"));
     }
+}
+
+fn validate_defaults(root: Field) {
+    root.adopt(keelson_custom::check_defaults(root.value, &root.path(), metadata::validate_embedded));
+}
+
+/// Compiles the CEL rules. Those of a node with `faults` in or below it are not judged, since its type is in doubt.
+fn validate_rules(root: Field, faults: &[FieldPath]) {
+    let is_in_doubt = |rule: &FieldPath| {
+        let node = rule.as_str().rfind(RULES).map(|end| &rule.as_str()[..end]);
+        node.is_some_and(|node| faults.iter().any(|fault| fault.as_str().starts_with(node)))
+    };
+    let errors = keelson_custom::check_rules(root.value, &root.path());
+    root.ratcheted(Ratchet::Expression).adopt(errors.into_iter().filter(|error| !is_in_doubt(&error.path)));
+}
+
+/// The format of a node, if it means nothing for the node's type.
+pub fn unrecognized_format(node: &Value) -> Option<&str> {
+    let format = node.at("format").as_str()?;
+    let is_known = match node.str_at("type") {
+        "" | "string" => keelson_custom::is_known_format(format),
+        "integer" => matches!(format, "int32" | "int64"),
+        "number" => matches!(format, "float" | "double"),
+        _ => false,
+    };
+    (!is_known).then_some(format)
 }
 
 /// A schema and every schema inside it.

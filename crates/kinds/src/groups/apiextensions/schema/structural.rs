@@ -4,7 +4,7 @@ use keelson_primitives::JsonExt;
 use serde_json::{Value, json};
 
 use super::keywords::expect;
-use super::{EMBEDDED, INT_OR_STRING, LIST_KEYS, LIST_TYPE, MAP_TYPE, PRESERVE, RULES, clauses, pattern, subschema};
+use super::{EMBEDDED, INT_OR_STRING, LIST_KEYS, LIST_TYPE, MAP_TYPE, PRESERVE, RULES, clauses, subschema};
 use crate::Field;
 
 /// The keywords that describe structure, which a clause may not have, and what each must be instead.
@@ -82,7 +82,7 @@ fn validate_meta_types(resource: Field) {
 /// as the node's own `anyOf` or as that of the first of its `allOf`.
 fn validate_conditions(node: Field, excuse_own: bool, excuse_first: bool) {
     if let Some(text) = node.child("pattern")
-        && let Err(fault) = pattern::check(text.str())
+        && let Err(fault) = keelson_custom::check_pattern(text.str())
     {
         text.invalid(&format!("must be a valid regular expression, but isn't: {fault}"));
     }
