@@ -43,6 +43,12 @@ impl Error {
         self.code() == Some(404)
     }
 
+    /// The server says that this very object does not exist. A path that is no longer served gives a 404 too.
+    pub fn is_absence_of(&self, name: &str) -> bool {
+        let details = self.status().and_then(|status| status.details.as_ref());
+        self.is_not_found() && details.is_some_and(|details| details.name == name)
+    }
+
     /// The object changed since it was read, or a precondition failed.
     pub fn is_conflict(&self) -> bool {
         self.code() == Some(409) && !self.is_already_exists()

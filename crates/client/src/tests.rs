@@ -147,3 +147,26 @@ async fn http2_makes_room_for_watches_and_reconnects() {
     assert_eq!(client.get("/").await.unwrap().bytes(), "Bearer secret");
     assert_eq!(accepted.load(Ordering::SeqCst), 3);
 }
+
+#[tokio::test]
+async fn aggregated_discovery_gives_each_resource_once_and_names_stale_groups() {
+    let widgets = json!({"resource": "widgets", "responseKind": {"kind": "Widget"}, "scope": "Namespaced"});
+    let document = json!({"items": [{"metadata": {"name": "a"}, "versions": [
+        {"version": "v3", "freshness": "Stale", "resources": [widgets]},
+        {"version": "v2", "resources": [widgets, {"resource": "only-subresources", "responseKind": null}]},
+        {"version": "v1", "resources": [widgets]},
+    ]}]});
+    let (client, requests) = answering(200, vec![document.to_string().into()]);
+    let discovery = client.discover().await.unwrap();
+    let resources: Vec<_> = discovery.resources.into_iter().map(|served| served.resource).collect();
+    assert_eq!(resources, [Resource::namespaced("a/v2", "widgets", "Widget")]);
+    assert_eq!(discovery.failures[0].0, "a/v3");
+    assert_eq!(*requests.lock().unwrap(), ["GET /api", "GET /apis"]);
+}
+
+#[test]
+fn a_path_that_is_not_served_says_nothing_of_the_object() {
+    let absent = json!({"kind": "Status", "code": 404, "reason": "NotFound", "details": {"name": "a"}});
+    assert!(crate::Error::from_body(404, absent.to_string().as_bytes()).is_absence_of("a"));
+    assert!(!crate::Error::from_body(404, b"404 page not found").is_absence_of("a"));
+}

@@ -17,7 +17,7 @@ pub async fn scalable(client: &Client, api_version: &str, kind: &str) -> Result<
     }))
 }
 
-/// The resource in `api_version`, or in the group's preferred version if that one is not served any more.
+/// The resource in `api_version`, or else in the most preferred version that has the kind.
 pub async fn resource(client: &Client, api_version: &str, kind: &str) -> Result<Found> {
     Ok(find(client, api_version, kind).await?.map(|(resource, _)| resource))
 }
@@ -39,11 +39,15 @@ async fn find(client: &Client, api_version: &str, kind: &str) -> Result<Result<(
     let group = Resource::group_of(api_version);
     let mut list =
         document(client, &if group.is_empty() { "/api/v1".into() } else { format!("/apis/{api_version}") }).await?;
-    if list.is_null() {
-        list = document(client, &format!("/apis/{}", preferred_version(client, group).await?)).await?;
+    let is_wanted = |entry: &&Value| entry.str_at("kind") == kind && !entry.str_at("name").contains('/');
+    if !group.is_empty() && !list.items_at("resources").iter().any(|entry| is_wanted(&entry)) {
+        let mut served = client.discover().await?.resources.into_iter().map(|served| served.resource);
+        if let Some(other) = served.find(|resource| resource.kind == kind && resource.group() == group) {
+            list = document(client, &format!("/apis/{}", other.api_version)).await?;
+        }
     }
     let entries = list.items_at("resources");
-    let Some(entry) = entries.iter().find(|it| it.str_at("kind") == kind && !it.str_at("name").contains('/')) else {
+    let Some(entry) = entries.iter().find(is_wanted) else {
         return Ok(Err(format!("no matches for kind {kind:?} in version {api_version:?}")));
     };
     let plural = entry.str_at("name");

@@ -24,10 +24,12 @@ mod pod_garbage;
 mod pod_ranges;
 mod pod_status;
 mod pod_writer;
+mod policy_status;
 mod protection;
 mod quota;
 mod replica_set;
 mod role_aggregation;
+mod served;
 mod service_cidr;
 mod source;
 mod stateful_set;
@@ -38,6 +40,8 @@ mod testing;
 mod tokens;
 mod writes;
 
+use std::sync::OnceLock;
+
 use futures_util::future::BoxFuture;
 use keelson_client::{Client, Clients};
 use keelson_primitives::{FeatureGates, GIT_VERSION};
@@ -46,6 +50,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 pub use self::certificates::{BuiltinSigner, Signing};
+use self::served::Served;
 pub use self::tokens::TokenSettings;
 
 /// Starts a controller's caches, and returns the work that runs until the stop.
@@ -89,6 +94,7 @@ const CONTROLLERS: &[(&str, Start)] = &[
     ("csrsigning", certificates::signing::start),
     ("csrapproving", certificates::approver::start),
     ("csrcleaner", certificates::cleaner::start),
+    ("validatingadmissionpolicy-status-controller", policy_status::start),
     ("garbagecollector", garbage::start),
 ];
 
@@ -124,7 +130,7 @@ pub struct Config {
 
 /// Runs the controllers until `stop`.
 pub async fn run(config: Config, clients: Clients, caches: Caches, stop: CancellationToken) {
-    let context = Context { config, clients, caches, stop };
+    let context = Context { config, clients, caches, stop, served: OnceLock::new() };
     let enabled =
         CONTROLLERS.iter().filter(|(name, _)| !context.config.disabled.iter().any(|disabled| disabled == name));
     let running: JoinSet<()> = enabled.map(|(_, start)| start(&context)).collect();
@@ -138,9 +144,16 @@ struct Context {
     clients: Clients,
     caches: Caches,
     stop: CancellationToken,
+    served: OnceLock<Served>,
 }
 
 impl Context {
+    /// What the server serves, followed once for all controllers.
+    fn served(&self) -> Served {
+        let start = || Served::start((self.clients)("system:kube-controller-manager"), &self.caches, self.stop.clone());
+        self.served.get_or_init(start).clone()
+    }
+
     /// A client that acts as one of the ServiceAccounts in `kube-system`.
     fn client(&self, account: &str) -> Client {
         let user = format!("system:serviceaccount:kube-system:{account}");

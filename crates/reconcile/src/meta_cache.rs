@@ -1,6 +1,6 @@
 //! A cache whose view is not known: enough to read metadata, follow changes and wait for writes.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use keelson_client::{Api, ListOptions, Resource};
@@ -27,6 +27,7 @@ struct Shared {
     revision: watch::Sender<Option<u64>>,
     /// The revision of the latest list.
     listed_at: AtomicU64,
+    failing: AtomicBool,
     owner_index: OnceLock<usize>,
 }
 
@@ -45,6 +46,7 @@ impl MetaCache {
             subscribers: Mutex::default(),
             revision,
             listed_at: AtomicU64::new(0),
+            failing: AtomicBool::new(false),
             owner_index: OnceLock::new(),
         }));
         let reflector = Reflector { cache: cache.clone(), api, selection, decode };
@@ -90,6 +92,15 @@ impl MetaCache {
     /// Whether the first list has arrived.
     pub fn is_synced(&self) -> bool {
         self.0.revision.borrow().is_some()
+    }
+
+    /// Whether the latest attempt to list or watch failed.
+    pub fn is_failing(&self) -> bool {
+        self.0.failing.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_failing(&self, failing: bool) {
+        self.0.failing.store(failing, Ordering::Relaxed);
     }
 
     /// Waits until the first list has arrived and subscribers have heard it. Never ends if the cache stops first.

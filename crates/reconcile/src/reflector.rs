@@ -57,6 +57,7 @@ impl Reflector {
             }
             failures = if progressed && revision != before { 1 } else { failures + 1 };
             if let Err(error) = outcome {
+                self.cache.set_failing(true);
                 // 504 is the answer to a revision from the future, as after the server was restored from a backup.
                 if error.is_expired() || error.code() == Some(504) {
                     revision = None;
@@ -80,6 +81,7 @@ impl Reflector {
         };
         let mut watch =
             self.api.watch(&ListOptions { resource_version: start.to_string(), ..self.selection.clone() }).await?;
+        self.cache.set_failing(false);
         while let Some(event) = watch.next().await? {
             if let Some(reached) = self.apply(&event).filter(|reached| *reached != 0) {
                 *revision = Some(reached);

@@ -1,17 +1,23 @@
 //! Who owns whom, read straight from the caches of every resource, and which objects a change concerns.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
+use compact_str::CompactString;
+use jiff::Timestamp;
 use keelson_client::Resource;
 use keelson_reconcile::{Key, Meta, MetaCache, Object, OwnerReference, WorkQueue};
 use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 
 use super::plan::{FOREGROUND, ORPHAN, Standing, is_finalizing};
 
-/// How many absent owners are remembered. Forgetting one only costs a request.
+/// How many absent owners are remembered, and how many orphaning ones.
 const REMEMBERED: usize = 4096;
+/// Nothing waits longer than this for a kind's first list.
+const LIST_PATIENCE: Duration = Duration::from_secs(30);
 
 /// An object of any resource.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -31,9 +37,21 @@ impl fmt::Display for Item {
 pub struct Kind {
     pub resource: Arc<Resource>,
     pub cache: Option<MetaCache>,
+    pub since: Instant,
 }
 
 impl Kind {
+    /// Whether its first list is still worth waiting for.
+    pub fn is_arriving(&self) -> bool {
+        self.cache.as_ref().is_some_and(|cache| !cache.is_synced() && !cache.is_failing())
+            && self.since.elapsed() < LIST_PATIENCE
+    }
+
+    /// Whether requests for it are likely to fail or hang.
+    pub fn is_ailing(&self) -> bool {
+        self.cache.as_ref().is_some_and(|cache| !cache.is_synced() || cache.is_failing())
+    }
+
     pub fn item(&self, key: Key) -> Item {
         Item { resource: self.resource.clone(), key }
     }
@@ -54,6 +72,8 @@ pub struct Graph {
     kinds: RwLock<Arc<[Kind]>>,
     /// References that are known to dangle, each with the namespace from which it was followed.
     absent: Mutex<HashSet<(Box<str>, OwnerReference)>>,
+    /// The uids of the latest owners that orphaned their dependents, and when each was deleted.
+    orphaning: Mutex<VecDeque<(CompactString, Timestamp)>>,
 }
 
 impl Graph {
@@ -108,6 +128,18 @@ impl Graph {
         absent.insert((dependent.namespace.as_str().into(), owner.clone()));
     }
 
+    /// Notes that the owner's dependents are to be kept, as those of a kind that cannot be read show up only later.
+    pub fn mark_orphaning(&self, owner: &Meta) {
+        let mut orphaning = self.orphaning.lock();
+        orphaning.truncate(REMEMBERED - 1);
+        orphaning.push_front((owner.uid.clone(), owner.deletion.unwrap_or_default()));
+    }
+
+    /// Whether the reference should have been removed when its owner was deleted.
+    pub fn is_orphaned(&self, dependent: &Meta, owner: &OwnerReference) -> bool {
+        self.orphaning.lock().iter().any(|(uid, deleted)| *uid == owner.uid && dependent.created <= *deleted)
+    }
+
     /// Queues the objects on which a change may bear.
     pub fn observe(&self, kind: &Kind, old: Option<&Meta>, new: Option<&Meta>) {
         let fate = |meta: &Meta| (meta.is_terminating(), meta.has_finalizer(ORPHAN), meta.has_finalizer(FOREGROUND));
@@ -153,6 +185,20 @@ impl Graph {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::at;
+
+    #[test]
+    fn a_dependent_that_shows_up_late_is_still_orphaned() {
+        let graph = Graph::default();
+        graph.mark_orphaning(&Meta { uid: "a".into(), deletion: Some(at(5)), ..Meta::default() });
+        let is_orphaned = |uid: &str, created| {
+            let owner = OwnerReference { uid: uid.into(), ..OwnerReference::default() };
+            graph.is_orphaned(&Meta { created: at(created), ..Meta::default() }, &owner)
+        };
+        assert!(is_orphaned("a", 5));
+        assert!(!is_orphaned("a", 6), "it was made for an owner that was already gone");
+        assert!(!is_orphaned("b", 5));
+    }
 
     #[test]
     fn an_owner_is_looked_for_only_where_its_kind_can_be() {
@@ -164,7 +210,7 @@ mod tests {
             ("nowhere, for an object of the cluster",  Resource::PODS,  "",   None),
         ];
         for (rule, resource, namespace, expected) in cases {
-            let kind = Kind { resource: Arc::new(resource), cache: None };
+            let kind = Kind { resource: Arc::new(resource), cache: None, since: Instant::now() };
             let dependent = Meta { namespace: namespace.into(), ..Meta::default() };
             assert_eq!(kind.owner_key(&dependent, &owner), expected, "{rule}");
         }

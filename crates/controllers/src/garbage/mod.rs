@@ -13,8 +13,9 @@ use futures_util::future::BoxFuture;
 use keelson_client::{Client, DeleteOptions, Patch, Reply, Result};
 use keelson_reconcile::{Controller, Meta, MetaCache, MetadataOnly, ObjectRef, OwnerReference, Pass, Recorder, drive};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
-use self::graph::{Graph, Item};
+use self::graph::{Graph, Item, Kind};
 use self::monitors::Monitors;
 use self::plan::{Action, FOREGROUND, ORPHAN, Standing, is_finalizing};
 use crate::Context;
@@ -22,16 +23,22 @@ use crate::writes::{send_all, unless_gone};
 
 /// An owner that no cache shows may be deleted without any event, so it is looked for again after this long.
 const UNSEEN_OWNER_RECHECK: Duration = Duration::from_secs(30);
+/// How often a step that needs a kind's first list looks for it.
+const LIST_RECHECK: Duration = Duration::from_millis(100);
+/// Nothing announces that a broken group or webhook is back, so the back-off is kept short.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// How many workers may wait for owners whose kind seems to be down.
+const DOUBTFUL_LOOKUPS: usize = 8;
 
 pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let (client, recorder) = context.identity("generic-garbage-collector", "garbage-collector-controller");
     let graph = Arc::new(Graph::default());
-    let monitors = Monitors::new(client.clone(), context.caches.clone(), graph.clone());
+    let monitors = Monitors::new(context.caches.clone(), graph.clone()).run(context.served());
     let (queue, stop) = (graph.queue.clone(), context.stop.clone());
     Box::pin(async move {
         tokio::select! {
-            () = drive(Collector { client, recorder, graph }, queue, stop) => {}
-            () = monitors.run() => {}
+            () = drive(Collector { client, recorder, graph, doubtful: Semaphore::new(DOUBTFUL_LOOKUPS) }, queue, stop) => {}
+            () = monitors => {}
         }
     })
 }
@@ -40,6 +47,7 @@ struct Collector {
     client: Client,
     recorder: Recorder,
     graph: Arc<Graph>,
+    doubtful: Semaphore,
 }
 
 impl Controller for Collector {
@@ -48,16 +56,28 @@ impl Controller for Collector {
     const QUEUE: &'static str = "garbage_collector_attempt_to_delete";
     const WORKERS: usize = 64;
 
-    /// Nothing is queued until the monitors have their lists.
+    /// No one kind may hold up the others.
     fn caches(&self) -> Vec<&MetaCache> {
         Vec::new()
     }
 
     async fn reconcile(&self, item: &Item, pass: &mut Pass) -> Result<()> {
         let Some(object) = self.graph.get(item) else { return Ok(()) };
-        let object = object.metadata();
+        self.attend(item, object.metadata(), pass).await.inspect_err(|_| pass.again_after(LONGEST_RETRY))
+    }
+}
+
+impl Collector {
+    async fn attend(&self, item: &Item, object: &Meta, pass: &mut Pass) -> Result<()> {
+        let is_held = is_finalizing(object, ORPHAN) || is_finalizing(object, FOREGROUND);
+        // An owner must not be let go while some of its dependents are about to be seen.
+        if is_held && self.graph.kinds().iter().any(Kind::is_arriving) {
+            pass.again_after(LIST_RECHECK);
+            return Ok(());
+        }
         if is_finalizing(object, ORPHAN) {
             self.orphan_dependents(object).await?;
+            self.graph.mark_orphaning(object);
             self.remove_finalizer(item, object, ORPHAN).await
         } else if is_finalizing(object, FOREGROUND) {
             if self
@@ -75,10 +95,12 @@ impl Controller for Collector {
             self.collect(item, object, pass).await
         }
     }
-}
 
-impl Collector {
     async fn collect(&self, item: &Item, object: &Meta, pass: &mut Pass) -> Result<()> {
+        let owners: Vec<_> = object.owners.iter().filter(|owner| !self.graph.is_orphaned(object, owner)).collect();
+        if owners.len() < object.owners.len() {
+            return unless_gone(self.patch(item, object, "ownerReferences", json!(owners)).await).map(drop);
+        }
         let mut standings = Vec::with_capacity(object.owners.len());
         for owner in object.owners.iter() {
             standings.push(self.standing(item, object, owner, pass).await?);
@@ -119,8 +141,18 @@ impl Collector {
             self.recorder.warning(subject, "OwnerRefInvalidNamespace", message);
             return Ok(Standing::Present);
         };
-        let reply = unless_gone(self.client.api(&kind.resource, &key.namespace).metadata_only().get(&key.name).await)?;
-        let live = reply.map(|reply| reply.json::<MetadataOnly>()).transpose()?;
+        if kind.is_arriving() {
+            pass.again_after(LIST_RECHECK);
+            return Ok(Standing::Present);
+        }
+        let Ok(_turn) = kind.is_ailing().then(|| self.doubtful.try_acquire()).transpose() else {
+            pass.again_after(LONGEST_RETRY);
+            return Ok(Standing::Present);
+        };
+        let live = match self.client.api(&kind.resource, &key.namespace).metadata_only().get(&key.name).await {
+            Err(error) if error.is_absence_of(&key.name) => None,
+            reply => Some(reply?.json::<MetadataOnly>()?),
+        };
         let Some(live) = live.filter(|live| live.meta.uid == owner.uid) else {
             self.graph.mark_absent(object, owner);
             return Ok(Standing::Absent);

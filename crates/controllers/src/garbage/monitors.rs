@@ -5,83 +5,69 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use keelson_client::{Client, Discovery, Resource, ServedResource};
-use keelson_reconcile::{Backoff, Caches};
-use tokio::sync::Notify;
+use keelson_client::{Discovery, Resource, ServedResource};
+use keelson_reconcile::Caches;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::graph::{Graph, Kind};
+use crate::served::Served;
 
-/// Collection goes on without a resource that takes longer than this to list, such as one whose webhook is down.
-const LIST_PATIENCE: Duration = Duration::from_secs(30);
-/// Discovery can lag behind the change that prompted it, so it is read once more after this long.
-const SECOND_LOOK: Duration = Duration::from_secs(1);
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(30) };
+/// At the start, owners get this long to be listed, or else nearly every dependent would be queued.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// A kind can leave discovery before the deletions of its last objects have arrived.
+const LAST_EVENTS: Duration = Duration::from_secs(5);
 
 pub struct Monitors {
-    client: Client,
     caches: Caches,
     graph: Arc<Graph>,
     /// Ends each resource's watch when dropped.
     watches: HashMap<Arc<Resource>, DropGuard>,
-    api_changed: Arc<Notify>,
 }
 
 impl Monitors {
-    pub fn new(client: Client, caches: Caches, graph: Arc<Graph>) -> Self {
-        Self { client, caches, graph, watches: HashMap::new(), api_changed: Arc::default() }
+    pub fn new(caches: Caches, graph: Arc<Graph>) -> Self {
+        Self { caches, graph, watches: HashMap::new() }
     }
 
-    pub async fn run(mut self) {
-        let (mut failures, mut prompted) = (0, false);
+    pub async fn run(mut self, mut served: Served) {
         loop {
-            let complete = match self.client.discover().await {
-                Ok(discovery) => {
-                    self.follow(&discovery).await;
-                    discovery.failures.is_empty()
-                }
-                Err(error) => {
-                    tracing::debug!("the garbage collector cannot discover resources: {error}");
-                    false
-                }
-            };
-            failures = if complete { 0 } else { failures + 1 };
-            let delay = if complete { prompted.then_some(SECOND_LOOK) } else { Some(BACKOFF.delay(failures)) };
-            let changed = self.api_changed.notified();
-            prompted = tokio::time::timeout(delay.unwrap_or(Duration::MAX), changed).await.is_ok();
+            let discovery = served.next().await;
+            self.follow(&discovery).await;
         }
     }
 
     async fn follow(&mut self, discovery: &Discovery) {
         let before = self.graph.kinds();
-        // A group that does not answer keeps its caches, as its objects may still exist.
-        let still_served = |kind: &&Kind| {
-            discovery.resources.iter().any(|served| served.resource == *kind.resource)
-                || discovery.failures.iter().any(|(api_version, _)| *api_version == kind.resource.api_version)
-        };
-        let kept: Vec<_> = before.iter().filter(still_served).cloned().collect();
+        let (kept, dropped): (Vec<_>, Vec<_>) =
+            before.iter().cloned().partition(|kind| is_kept(&kind.resource, discovery));
         let is_new = |served: &&ServedResource| kept.iter().all(|kind| *kind.resource != served.resource);
         let added: Vec<_> = discovery.resources.iter().filter(is_new).map(|served| self.watch(served)).collect();
-        if added.is_empty() && kept.len() == before.len() {
+        if added.is_empty() && dropped.is_empty() {
             return;
         }
-
-        // An owner's finalizer must not be removed while some of its dependents are still unseen.
-        let listed = join_all(added.iter().flat_map(|kind| &kind.cache).map(|cache| cache.synced()));
-        if tokio::time::timeout(LIST_PATIENCE, listed).await.is_err() {
-            for cache in added.iter().flat_map(|kind| &kind.cache).filter(|cache| !cache.is_synced()) {
-                tracing::warn!("collecting garbage without {}, which cannot be listed", cache.resource().plural);
-            }
+        if before.is_empty() {
+            let listed = join_all(added.iter().flat_map(|kind| &kind.cache).map(|cache| cache.synced()));
+            timeout(HEAD_START, listed).await.ok();
         }
-        self.watches.retain(|resource, _| kept.iter().chain(&added).any(|kind| kind.resource == *resource));
+        for watch in dropped.iter().filter_map(|kind| self.watches.remove(&kind.resource)) {
+            tokio::spawn(async move {
+                sleep(LAST_EVENTS).await;
+                drop(watch);
+            });
+        }
         self.graph.set_kinds([kept.as_slice(), &added].concat());
         added.iter().for_each(|kind| self.subscribe(kind));
-        // Their owners may be of a kind that was unknown until now.
+        // An owner's kind may have been unknown until now, and a blocking dependent's may be gone.
         for kind in &kept {
             for object in kind.cache.iter().flat_map(|cache| cache.objects()) {
-                self.graph.examine(kind, object.metadata());
+                let object = object.metadata();
+                let has_new_owner = object.owners.iter().any(|owner| added.iter().any(|kind| owner.is(&kind.resource)));
+                if has_new_owner || object.is_terminating() {
+                    self.graph.examine(kind, object);
+                }
             }
-            tokio::task::yield_now().await;
+            tokio::task::consume_budget().await;
         }
     }
 
@@ -94,7 +80,7 @@ impl Monitors {
             self.watches.insert(resource.clone(), stop.clone().drop_guard());
             self.caches.metadata(&resource, stop)
         });
-        Kind { resource, cache }
+        Kind { resource, cache, since: Instant::now() }
     }
 
     fn subscribe(&self, kind: &Kind) {
@@ -103,9 +89,39 @@ impl Monitors {
         cache.subscribe_objects(move |old, new| {
             graph.observe(&subject, old.map(|old| old.metadata()), new.map(|new| new.metadata()));
         });
-        if ["apiextensions.k8s.io", "apiregistration.k8s.io"].contains(&kind.resource.group()) {
-            let api_changed = self.api_changed.clone();
-            cache.subscribe_objects(move |_, _| api_changed.notify_one());
+    }
+}
+
+/// A group that does not answer keeps its caches, as its objects may still exist, unless another version has them.
+fn is_kept(resource: &Resource, discovery: &Discovery) -> bool {
+    let mut served = discovery.resources.iter().map(|served| &served.resource);
+    match served.find(|it| it.plural == resource.plural && it.group() == resource.group()) {
+        Some(successor) => successor == resource,
+        None => discovery.failures.iter().any(|(api_version, _)| *api_version == resource.api_version),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use keelson_client::Error;
+
+    use super::*;
+
+    #[test]
+    fn a_kind_is_kept_until_it_is_known_to_be_gone_or_moved() {
+        let widgets = |version| Resource::namespaced(version, "widgets", "Widget");
+        #[rustfmt::skip]
+        let cases = [
+            ("still served",                Some("a/v1"), None,         true),
+            ("gone",                        None,         None,         false),
+            ("at another version",          Some("a/v2"), None,         false),
+            ("silent",                      None,         Some("a/v1"), true),
+            ("silent, with a live version", Some("a/v2"), Some("a/v1"), false),
+        ];
+        for (rule, served, silent, expected) in cases {
+            let resources = Vec::from_iter(served.map(|it| ServedResource { resource: widgets(it), verbs: vec![] }));
+            let failures = Vec::from_iter(silent.map(|it: &str| (it.to_owned(), Error::Request("down".into()))));
+            assert_eq!(is_kept(&widgets("a/v1"), &Discovery { resources, failures }), expected, "{rule}");
         }
     }
 }

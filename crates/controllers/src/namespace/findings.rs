@@ -55,7 +55,10 @@ impl Findings {
             "NamespaceDeletionDiscoveryFailure",
             ("ResourcesDiscovered", "All resources successfully discovered"),
             "DiscoveryFailed",
-            &format!("Discovery failed for some groups, {} failing", self.undiscovered.len()),
+            &format!(
+                "Discovery failed for some groups, {} failing: unable to retrieve the complete list of server APIs",
+                self.undiscovered.len()
+            ),
             &self.undiscovered,
         );
         // Group versions are never parsed here, but clients expect to find the condition.

@@ -19,12 +19,13 @@ use tokio_util::task::AbortOnDropHandle;
 use self::findings::Findings;
 use self::view::Namespace;
 use crate::Context;
+use crate::kind_lookup::qualified;
 use crate::source::Sourced;
 use crate::writes::unless_gone;
 
 /// The entry of `spec.finalizers` that stands for the namespace's content.
 const FINALIZER: &str = "kubernetes";
-/// Nothing announces that a broken group or webhook is back, so the back-off is kept short.
+/// Nothing announces that a broken webhook is back, so the back-off is kept short.
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
 
 pub fn start(context: &Context) -> BoxFuture<'static, ()> {
@@ -42,8 +43,19 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
         meta.filter(|meta| meta.is_terminating()).into_iter().for_each(|meta| terminating.add(meta.key()));
     });
     let client = context.client("namespace-controller");
-    let controller = Namespaces { client, namespaces, queue: queue.clone(), waits: Mutex::default() };
-    Box::pin(drive(controller, queue, context.stop.clone()))
+    let controller =
+        Namespaces { client, namespaces: namespaces.clone(), queue: queue.clone(), waits: Mutex::default() };
+    let (served, stop) = (context.served(), context.stop.clone());
+    Box::pin(async move {
+        // The group that held a namespace up may be back, or gone.
+        let wake_terminating = || {
+            namespaces.all().iter().filter(|it| it.meta().is_terminating()).for_each(|it| queue.add(it.meta().key()));
+        };
+        tokio::select! {
+            () = drive(controller, queue.clone(), stop) => {}
+            () = served.on_change(wake_terminating) => {}
+        }
+    })
 }
 
 struct Namespaces {
@@ -57,7 +69,7 @@ struct Namespaces {
 impl Controller for Namespaces {
     type Key = Key;
     const NAME: &'static str = "the namespace controller";
-    const WORKERS: usize = 8;
+    const WORKERS: usize = 16;
 
     fn caches(&self) -> Vec<&MetaCache> {
         vec![&self.namespaces]
@@ -117,7 +129,7 @@ impl Namespaces {
                         findings.add_remaining(&served.resource, &content.objects);
                         lingering.push(Box::pin(sweep::changed(api, content)));
                     }
-                    Err(error) => findings.failures.push(error.to_string()),
+                    Err(error) => findings.failures.push(format!("{}: {error}", qualified(&served.resource))),
                 }
             }
             if !lingering.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelson_client::{Api, DeleteOptions, EventType, ListOptions, Propagation, Result, ServedResource};
+use keelson_client::{Api, DeleteOptions, Error, EventType, ListOptions, Propagation, Result, ServedResource};
 use keelson_reconcile::{Meta, MetadataOnly};
 use serde::Deserialize;
 
@@ -10,6 +10,8 @@ use crate::writes::{send_all, unless_gone};
 
 /// While objects go one by one, the namespace's conditions are refreshed at most this often.
 const REFRESH: Duration = Duration::from_secs(1);
+/// A list that hangs, on a webhook or an extension server, is reported after this long and frees its worker.
+const LIST_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The objects of one resource that a namespace holds.
 #[derive(Default)]
@@ -45,7 +47,9 @@ async fn list(api: &Api) -> Result<Content> {
         items: Option<Vec<MetadataOnly>>,
     }
 
-    let Some(reply) = unless_gone(api.list(&ListOptions::default()).await)? else { return Ok(Content::default()) };
+    let late = |_| Error::Request(format!("no answer to a list within {} s", LIST_PATIENCE.as_secs()));
+    let reply = tokio::time::timeout(LIST_PATIENCE, api.list(&ListOptions::default())).await.map_err(late)?;
+    let Some(reply) = unless_gone(reply)? else { return Ok(Content::default()) };
     let List { metadata, items } = reply.json()?;
     let objects = items.into_iter().flatten().map(|item| item.meta).collect();
     Ok(Content { objects, revision: metadata.resource_version })

@@ -7,6 +7,7 @@ use keelson_client::{Client, Error, ListOptions, Resource, Result};
 use keelson_reconcile::{Caches, MetaCache, MetadataOnly, View};
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::view::{Charge, DEVICE_CLAIMS, Measured, PODS, SERVICES, VOLUME_CLAIMS, qualified};
@@ -23,6 +24,7 @@ type Charges = Box<dyn Fn(&str) -> Vec<Arc<Charge>> + Send + Sync>;
 pub struct Meter {
     pub cache: MetaCache,
     charges: Charges,
+    started: Instant,
     _watch: DropGuard,
 }
 
@@ -47,12 +49,14 @@ impl Meter {
         } else {
             count(caches.metadata(resource, stop.clone()), changed)
         };
-        Self { cache, charges, _watch: stop.drop_guard() }
+        Self { cache, charges, started: Instant::now(), _watch: stop.drop_guard() }
     }
 
     /// What each object of the namespace counts for.
     pub async fn charges(&self, namespace: &str) -> Result<Vec<Arc<Charge>>> {
-        self.reach(0).await?;
+        // Only a new meter is waited for, so a kind that cannot be listed does not slow every pass.
+        let patience = if self.cache.is_failing() { Duration::ZERO } else { PATIENCE };
+        timeout_at(self.started + patience, self.cache.synced()).await.map_err(|_| self.behind())?;
         Ok((self.charges)(namespace))
     }
 
@@ -61,19 +65,18 @@ impl Meter {
         let api = client.api(self.cache.resource(), namespace).metadata_only();
         let (mut options, mut newest) = (ListOptions { limit: PAGE_SIZE, ..ListOptions::default() }, 0);
         loop {
-            let page: Page = api.list(&options).await?.json()?;
+            let page: Page = timeout(PATIENCE, api.list(&options)).await.map_err(|_| self.behind())??.json()?;
             // The list's own revision may belong to another resource, and this cache would never reach it.
             newest = page.items.iter().flatten().map(|item| item.meta.resource_version).fold(newest, u64::max);
             options.continue_token = page.metadata["continue"].as_str().unwrap_or_default().to_owned();
             if options.continue_token.is_empty() {
-                return self.reach(newest).await;
+                return timeout(PATIENCE, self.cache.reached(newest)).await.map_err(|_| self.behind());
             }
         }
     }
 
-    async fn reach(&self, revision: u64) -> Result<()> {
-        let late = |_| Error::Request(format!("the watch of {} is behind", self.cache.resource().plural));
-        tokio::time::timeout(PATIENCE, self.cache.reached(revision)).await.map_err(late)
+    fn behind(&self) -> Error {
+        Error::Request(format!("the watch of {} is behind", self.cache.resource().plural))
     }
 }
 

@@ -22,15 +22,17 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use self::kinds::Kinds;
 use self::meter::Meter;
 use self::plan::Tally;
 use self::view::{Quota, Status};
 use crate::Context;
+use crate::served::Served;
 use crate::source::Sourced;
 
 /// A charge and its object arrive apart, and together they leave nothing to write. Either waits for the other.
 const SETTLING: Duration = Duration::from_millis(250);
+/// Nothing announces that a broken group or webhook is back, so the back-off is kept short.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
 
 pub fn start(context: &Context) -> BoxFuture<'static, ()> {
     let (client, stop) = (context.client("resourcequota-controller"), context.stop.clone());
@@ -44,12 +46,12 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
             changed.add(quota.meta().key());
         }
     });
-    let (kinds, caches) = (Arc::new(Kinds::new(client.clone())), context.caches.clone());
+    let served = context.served();
     let controller = Quotas {
         client,
         quotas: quotas.clone(),
         queue: queue.clone(),
-        kinds: kinds.clone(),
+        served: served.clone(),
         meters: Mutex::default(),
         accounts: Mutex::default(),
         stop: stop.clone(),
@@ -58,7 +60,7 @@ pub fn start(context: &Context) -> BoxFuture<'static, ()> {
         let wake_all = || quotas.all().iter().for_each(|quota| queue.add(quota.meta().key()));
         tokio::select! {
             () = drive(controller, queue.clone(), stop.clone()) => {}
-            () = kinds.follow(caches, stop.clone(), wake_all) => {}
+            () = served.on_change(wake_all) => {}
         }
     })
 }
@@ -67,7 +69,7 @@ struct Quotas {
     client: Client,
     quotas: Cache<Sourced<Quota>>,
     queue: WorkQueue<Key>,
-    kinds: Arc<Kinds>,
+    served: Served,
     /// A meter lives for as long as some account holds it.
     meters: Mutex<HashMap<Resource, Weak<Meter>>>,
     /// Each quota's accounts, by the resource that they count.
@@ -123,7 +125,10 @@ impl Quotas {
                 Ok(None) => (status.used.iter_mut())
                     .filter(|(entry, _)| plan::resource_of(entry) == Some(resource))
                     .for_each(|(_, amount)| *amount = Quantity::ZERO),
-                Err(error) => outcome = Err(error),
+                Err(error) => {
+                    pass.again_after(LONGEST_RETRY);
+                    outcome = Err(error);
+                }
             }
         }
         if status != quota.status {
@@ -140,7 +145,10 @@ impl Quotas {
 
     /// `None` if the resource is not served.
     async fn tally(&self, quota: &Quota, resource: &str, account: &mut Account) -> Result<Option<Tally>> {
-        account.meter = self.kinds.find(resource).await?.map(|served| self.meter(served));
+        let meter = kinds::countable(&*self.served.current().await, resource)?.map(|served| self.meter(served));
+        if meter.as_ref().map(Arc::as_ptr) != account.meter.as_ref().map(Arc::as_ptr) {
+            *account = Account { meter, seen: 0 };
+        }
         let Some(meter) = &account.meter else { return Ok(None) };
         let meta = quota.meta();
         loop {
