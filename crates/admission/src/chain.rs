@@ -23,9 +23,12 @@ use crate::taints::{DefaultTolerationSeconds, TaintNodesByCondition};
 use crate::topology_labels::PodTopologyLabels;
 use crate::{Mutation, Plugin, Request, Settings};
 
-const OFF_BY_DEFAULT: [&str; 2] = ["AlwaysPullImages", "DenyServiceExternalIPs"];
+pub const OFF_BY_DEFAULT: [&str; 2] = ["AlwaysPullImages", "DenyServiceExternalIPs"];
 /// It comes last and is not in the chain, because its charges are committed with the object.
 const RESOURCE_QUOTA: &str = "ResourceQuota";
+/// They follow the chain, and live in the API server because they convert objects and call out.
+pub const CONFIGURED: [&str; 4] =
+    ["MutatingAdmissionPolicy", "MutatingAdmissionWebhook", "ValidatingAdmissionPolicy", "ValidatingAdmissionWebhook"];
 
 type Build = fn(&FeatureGates, &Settings) -> Box<dyn Plugin>;
 
@@ -56,7 +59,7 @@ const PLUGINS: &[(&str, Build)] = &[
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    PLUGINS.iter().map(|(name, _)| *name).chain([RESOURCE_QUOTA])
+    PLUGINS.iter().map(|(name, _)| *name).chain(CONFIGURED).chain([RESOURCE_QUOTA])
 }
 
 /// Runs plugins one after another. The first refusal ends the request.
@@ -80,8 +83,7 @@ impl Chain {
     /// The plugins that `settings` leave on.
     pub fn with(gates: &FeatureGates, settings: &Settings) -> Self {
         let is_on = |name: &str| {
-            settings.switches.get(name).copied().unwrap_or(!OFF_BY_DEFAULT.contains(&name))
-                && (name != "PodTopologyLabels" || gates.enabled("PodTopologyLabelsAdmission"))
+            settings.is_on(name) && (name != "PodTopologyLabels" || gates.enabled("PodTopologyLabelsAdmission"))
         };
         let plugins = PLUGINS.iter().filter(|(name, _)| is_on(name)).map(|(_, build)| build(gates, settings));
         // It has no switch, since without it a revocation could be undone by anyone who may edit ConfigMaps.

@@ -49,7 +49,7 @@ pub trait Origin: Sync {
     /// The resource in the URL, and the kind of the object under admission.
     fn types(&self) -> Types<'_>;
 
-    /// The `CreateOptions` or `UpdateOptions` of a write, and `null` for a connect. `DeleteOptions` hold only `dryRun`.
+    /// The `CreateOptions` or `UpdateOptions` of a write, and `null` for a connect. Of `DeleteOptions`, only `dryRun`.
     fn options(&self, operation: Operation, dry_run: bool) -> Value;
 
     /// Tells the caller something, whether or not the request succeeds. A repeated warning is sent once.
@@ -127,7 +127,7 @@ impl Mutation {
 
 /// One admission rule. Both steps may be called again when a write is retried.
 ///
-/// The object is `null` for a delete or a connect.
+/// The object is `null` for a delete, and the options for a connect.
 #[async_trait]
 pub trait Plugin: Send + Sync {
     /// Whether the plugin wants to see this request at all.

@@ -1,4 +1,11 @@
-//! What admission plugins can learn from a request, and add to its answer.
+//! Admission of a request: the order of its steps, and what plugins, policies and webhooks can learn from it.
+
+mod attributes;
+mod conditions;
+mod connect;
+mod criteria;
+mod phases;
+mod reinvocation;
 
 use std::fmt::Display;
 
@@ -8,6 +15,11 @@ use keelson_auth::Access;
 use keelson_primitives::{JsonExt, Status};
 use serde_json::{Value, json};
 
+pub use self::attributes::{Attributes, Version, View};
+pub use self::conditions::Conditions;
+pub use self::criteria::Criteria;
+use self::phases::Restore;
+pub use self::reinvocation::Reinvocation;
 use crate::call::Call;
 
 #[async_trait]
@@ -26,7 +38,7 @@ impl Origin for Call<'_> {
             ("nodes", "proxy") => ("v1", "NodeProxyOptions"),
             ("services", "proxy") => ("v1", "ServiceProxyOptions"),
             ("serviceaccounts", "token") => ("authentication.k8s.io/v1", "TokenRequest"),
-            _ => (own_version, resource.kind),
+            _ => (own_version, &*resource.kind),
         };
         Types { group: target.group, version: target.version, resource: target.resource, api_version, kind }
     }

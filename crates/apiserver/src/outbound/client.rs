@@ -6,18 +6,22 @@ use std::time::Duration;
 use std::{io, iter};
 
 use bytes::Bytes;
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, UPGRADE, USER_AGENT};
 use http::{HeaderValue, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Incoming;
 use hyper_util::client::legacy;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use parking_lot::Mutex;
 
 use super::connector::Connector;
-use super::{Backoff, Endpoint, SetupError};
+use super::{Backoff, Endpoint, Place, SetupError};
+use crate::wire::body::{self, Body};
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_IDLE_PER_HOST: usize = 25;
+const MAX_POOLS: usize = 32;
 /// Every request shares one HTTP/2 connection, so one that has gone silent must be noticed.
 const PING_AFTER: Duration = Duration::from_secs(15);
 
@@ -61,20 +65,32 @@ pub struct Client(Arc<Inner>);
 
 struct Inner {
     endpoint: Endpoint,
-    pool: legacy::Client<Connector, Full<Bytes>>,
+    connector: Connector,
+    /// One for each place, so that no request reuses a connection to an endpoint that has left its Service. The one
+    /// used last comes last.
+    pools: Mutex<Vec<(Option<Place>, Pool)>>,
+}
+
+type Pool = legacy::Client<Connector, Body>;
+
+fn new_pool(connector: Connector) -> Pool {
+    legacy::Client::builder(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_TIMEOUT)
+        .pool_max_idle_per_host(MAX_IDLE_PER_HOST)
+        .http2_keep_alive_interval(PING_AFTER)
+        .build(connector)
 }
 
 impl Client {
     /// Dials nothing until the first request.
     pub fn new(endpoint: Endpoint) -> Result<Self, SetupError> {
-        let pool = legacy::Client::builder(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .pool_max_idle_per_host(MAX_IDLE_PER_HOST)
-            .http2_keep_alive_interval(PING_AFTER)
-            .build(Connector::new(&endpoint)?);
-        Ok(Self(Arc::new(Inner { endpoint, pool })))
+        Ok(Self(Arc::new(Inner { connector: Connector::new(&endpoint)?, endpoint, pools: Mutex::default() })))
+    }
+
+    pub fn url(&self) -> &http::Uri {
+        &self.0.endpoint.url
     }
 
     /// Posts to the endpoint's URL, and returns the body of a successful answer.
@@ -117,9 +133,19 @@ impl Client {
         Err(Error::Status { status: answer.status(), retry_after: seconds.map(Duration::from_secs) })
     }
 
-    async fn exchange(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, Error> {
-        let Inner { endpoint, pool } = &*self.0;
-        request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static("keelson-apiserver"));
+    /// Sends `request` once, to its own absolute URL, with no limit on time or size beyond that on dialling.
+    ///
+    /// One with an `Upgrade` header gets an HTTP/1.1 connection of its own, which `hyper::upgrade::on` takes over.
+    pub async fn stream(&self, mut request: Request<Body>) -> Result<Response<Incoming>, Error> {
+        let Inner { endpoint, connector, .. } = &*self.0;
+        let place = endpoint.locate.as_ref().map(|locate| locate()).transpose();
+        let place = place.map_err(|error| Error::Failed(error.to_string()))?;
+        let pool = match request.headers().contains_key(UPGRADE) {
+            true => new_pool(connector.bound_to(place).without_http2()),
+            false => self.pool(place),
+        };
+        // The connection decides the version, whichever a relayed request came in.
+        *request.version_mut() = http::Version::HTTP_11;
         if let Some(credential) = &endpoint.credential
             && request.uri().scheme_str() == Some("https")
             && request.uri().authority() == endpoint.url.authority()
@@ -127,8 +153,26 @@ impl Client {
             let header = credential.header().await.map_err(Error::Failed)?;
             request.headers_mut().insert(AUTHORIZATION, header);
         }
-        let answer = pool.request(request.map(Full::new)).await.map_err(|error| Error::of_transport(&error))?;
-        let (head, body) = answer.into_parts();
+        pool.request(request).await.map_err(|error| Error::of_transport(&error))
+    }
+
+    fn pool(&self, place: Option<Place>) -> Pool {
+        let mut pools = self.0.pools.lock();
+        let pool = match pools.iter().position(|(known, _)| *known == place) {
+            Some(index) => pools.remove(index).1,
+            None => new_pool(self.0.connector.bound_to(place.clone())),
+        };
+        if pools.len() >= MAX_POOLS {
+            pools.remove(0);
+        }
+        pools.push((place, pool.clone()));
+        pool
+    }
+
+    async fn exchange(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, Error> {
+        let endpoint = &self.0.endpoint;
+        request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static("keelson-apiserver"));
+        let (head, body) = self.stream(request.map(body::full)).await?.into_parts();
         match Limited::new(body, endpoint.max_response_bytes).collect().await {
             Ok(body) => Ok(Response::from_parts(head, body.to_bytes())),
             Err(error) if error.is::<LengthLimitError>() => Err(Error::TooLarge(endpoint.max_response_bytes)),

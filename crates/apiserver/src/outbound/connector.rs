@@ -16,14 +16,15 @@ use tokio_rustls::TlsConnector;
 
 use super::endpoint::host_and_port;
 use super::guard::Reach;
-use super::{Endpoint, Locate, SetupError, trust};
+use super::{Endpoint, Place, SetupError, trust};
 use crate::NodeStream;
 
 #[derive(Clone)]
 pub(super) struct Connector {
     tls: TlsConnector,
     server_name: Option<ServerName<'static>>,
-    locate: Option<Locate>,
+    /// Dialled in place of the URL's host.
+    place: Option<Place>,
     /// The pool finishes a connection even if its request has gone, so the request's own deadline is not enough.
     timeout: Duration,
 }
@@ -34,20 +35,27 @@ impl Connector {
         Ok(Self {
             tls: Arc::new(trust::client_config(endpoint)?).into(),
             server_name: server_name.map_err(|_| SetupError::Tls("the TLS server name is not a host name".into()))?,
-            locate: endpoint.locate.clone(),
+            place: None,
             timeout: endpoint.timeout,
         })
     }
 
+    pub fn bound_to(&self, place: Option<Place>) -> Self {
+        Self { place, ..self.clone() }
+    }
+
+    /// Offers HTTP/1.1 alone, since HTTP/2 cannot switch protocols.
+    pub fn without_http2(mut self) -> Self {
+        let mut config = rustls::ClientConfig::clone(self.tls.config());
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        self.tls = Arc::new(config).into();
+        self
+    }
+
     async fn connect(self, url: Uri) -> io::Result<Stream> {
         let (host, port) = host_and_port(&url).ok_or_else(|| io::Error::other(SetupError::Url))?;
-        let socket = match &self.locate {
-            Some(locate) => {
-                let address = locate()?;
-                Reach::RoutableOrLoopback.dial_any([address]).await?
-            }
-            None => Reach::RoutableOrLoopback.dial(host, port).await?,
-        };
+        let (dialled, port) = self.place.as_ref().map_or((host, port), |place| (&place.host, place.port));
+        let socket = Reach::RoutableOrLoopback.dial(dialled, port).await?;
         if url.scheme_str() == Some("http") {
             return Ok(Stream { io: TokioIo::new(Box::new(socket)), is_http2: false });
         }

@@ -1,6 +1,5 @@
 //! Where a client's requests go, and who it is there.
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +11,16 @@ use keelson_pki::Identity;
 
 use super::{Trust, kubeconfig};
 
-/// Chooses the address for each new connection, such as that of one of a Service's endpoints.
-pub type Locate = Arc<dyn Fn() -> io::Result<SocketAddr> + Send + Sync>;
+/// Chooses where each request goes, such as to one of a Service's endpoints.
+pub type Locate = Arc<dyn Fn() -> io::Result<Place> + Send + Sync>;
+
+/// What to dial.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// A name or an address.
+    pub host: String,
+    pub port: u16,
+}
 
 /// Why a client cannot be set up.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +72,12 @@ impl Endpoint {
     /// The cluster and user of the file's current context, which is how Kubernetes describes a webhook.
     pub fn from_kubeconfig(file: &Path) -> Result<Self, SetupError> {
         kubeconfig::read(file).map_err(|reason| SetupError::Kubeconfig { file: file.to_owned(), reason })
+    }
+
+    /// Takes the credentials that a kubeconfig has for this host, which is how admission webhooks get theirs.
+    pub fn identify_by_host(&mut self, file: &Path) -> Result<(), SetupError> {
+        let outcome = kubeconfig::identify_by_host(self, file);
+        outcome.map_err(|reason| SetupError::Kubeconfig { file: file.to_owned(), reason })
     }
 }
 

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use keelson_pki::Identity;
 use serde_json::Value;
 
+use super::endpoint::host_and_port;
 use super::{Credential, Endpoint, Trust, trust};
 
 const CLUSTER_KEYS: &str = "server certificate-authority certificate-authority-data insecure-skip-tls-verify \
@@ -15,22 +16,11 @@ const USER_KEYS: &str = "client-certificate client-certificate-data client-key c
     username password extensions";
 
 pub(super) fn read(file: &Path) -> Result<Endpoint, String> {
-    let bytes = fs::read(file).map_err(|error| error.to_string())?;
-    let document = keelson_schema::yaml::decode(&bytes).map_err(|error| error.to_string())?.value;
-    let folder = file.parent().unwrap_or(Path::new(""));
-    // An absent name is the empty one, so a file of nameless entries needs no context.
-    let entry = |kind: &str, name: &Value| {
-        let mut entries = document[format!("{kind}s")].as_array().into_iter().flatten();
-        match (entries.find(|entry| text(&entry["name"]) == text(name)), text(name)) {
-            (Some(entry), _) => Ok(&entry[kind]),
-            (None, Some(name)) => Err(format!("it has no {kind} {name:?}")),
-            (None, None) => Ok(&Value::Null),
-        }
-    };
+    let (document, folder) = load(file)?;
+    let entry = |kind, name| entry(&document, kind, name);
     let context = entry("context", &document["current-context"])?;
     let (cluster, user) = (entry("cluster", &context["cluster"])?, entry("user", &context["user"])?);
     refuse_other_keys(cluster, CLUSTER_KEYS)?;
-    refuse_other_keys(user, USER_KEYS)?;
 
     let server = text(&cluster["server"]).ok_or("its current-context leads to no cluster with a server")?;
     let mut endpoint = Endpoint::new(server).map_err(|error| error.to_string())?;
@@ -42,6 +32,49 @@ pub(super) fn read(file: &Path) -> Result<Endpoint, String> {
         (None, true) => Trust::Anyone,
         (None, false) => Trust::System,
     };
+    identify(&mut endpoint, user, file, folder)?;
+    Ok(endpoint)
+}
+
+/// Takes the credentials of the user named after the endpoint's host, or else those of the current context.
+pub(super) fn identify_by_host(endpoint: &mut Endpoint, file: &Path) -> Result<(), String> {
+    let (document, folder) = load(file)?;
+    let (host, port) = host_and_port(&endpoint.url).unwrap_or_default();
+    let named = user_names(host, port).into_iter().find_map(|name| entry(&document, "user", &name.into()).ok());
+    let current = || entry(&document, "user", &entry(&document, "context", &document["current-context"])?["user"]);
+    identify(endpoint, named.map_or_else(current, Ok)?, file, folder)
+}
+
+/// The names that stand for a host, the most exact first.
+fn user_names(host: &str, port: u16) -> Vec<String> {
+    let wider = host.match_indices('.').map(|(dot, _)| format!("*{}", &host[dot..]));
+    let hosts: Vec<_> = [host.to_owned()].into_iter().chain(wider).collect();
+    let mut names: Vec<_> = hosts.iter().map(|host| format!("{host}:{port}")).collect();
+    if port == 443 {
+        names.extend(hosts);
+    }
+    names.push("*".to_owned());
+    names
+}
+
+fn load(file: &Path) -> Result<(Value, &Path), String> {
+    let bytes = fs::read(file).map_err(|error| error.to_string())?;
+    let document = keelson_schema::yaml::decode(&bytes).map_err(|error| error.to_string())?.value;
+    Ok((document, file.parent().unwrap_or(Path::new(""))))
+}
+
+/// An absent name is the empty one, so a file of nameless entries needs no context.
+fn entry<'a>(document: &'a Value, kind: &str, name: &Value) -> Result<&'a Value, String> {
+    let mut entries = document[format!("{kind}s")].as_array().into_iter().flatten();
+    match (entries.find(|entry| text(&entry["name"]) == text(name)), text(name)) {
+        (Some(entry), _) => Ok(&entry[kind]),
+        (None, Some(name)) => Err(format!("it has no {kind} {name:?}")),
+        (None, None) => Ok(&Value::Null),
+    }
+}
+
+fn identify(endpoint: &mut Endpoint, user: &Value, file: &Path, folder: &Path) -> Result<(), String> {
+    refuse_other_keys(user, USER_KEYS)?;
     endpoint.identity = match (pem(user, "client-certificate", folder)?, pem(user, "client-key", folder)?) {
         (Some(certificate), Some(key)) => Some(Identity { certificate, key }),
         (None, None) => None,
@@ -52,8 +85,7 @@ pub(super) fn read(file: &Path) -> Result<Endpoint, String> {
         tracing::warn!("{}: the server is not https://, so it is sent no credentials", file.display());
     }
     // Here a fault in the certificates can still be blamed on the file.
-    trust::client_config(&endpoint).map_err(|error| error.to_string())?;
-    Ok(endpoint)
+    trust::client_config(endpoint).map(drop).map_err(|error| error.to_string())
 }
 
 fn text(value: &Value) -> Option<&str> {

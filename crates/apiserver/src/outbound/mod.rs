@@ -1,4 +1,4 @@
-//! The one HTTP client for everything that the server calls out to: webhooks and OpenID issuers.
+//! The one HTTP client for everything that the server calls out to: webhooks, extension servers and OpenID issuers.
 //!
 //! It follows no redirect, uses no proxy, and dials only what `guard` allows.
 
@@ -9,6 +9,7 @@ mod endpoint;
 pub(crate) mod guard;
 mod kubeconfig;
 mod retry;
+mod services;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod trust;
 
 pub use cache::{ExpiringCache, digest};
 pub use client::{Client, Error};
-pub use endpoint::{Credential, Endpoint, Locate, SetupError};
+pub use endpoint::{Credential, Endpoint, Locate, Place, SetupError};
 pub use retry::Backoff;
+pub use services::Services;
 pub use trust::Trust;

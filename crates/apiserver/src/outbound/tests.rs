@@ -76,9 +76,9 @@ async fn a_server_must_have_the_right_authority_name_and_dates() {
     ];
     for (rule, trust, identity, is_believed) in cases {
         let remote = Remote::start_as(identity, "h2", |_| reply(200, "")).await;
-        let address = remote.address;
+        let place = Place { host: remote.address.ip().to_string(), port: remote.address.port() };
         let service = Endpoint::new("https://hook.default.svc").unwrap();
-        let outcome = post(Endpoint { trust, locate: Some(Arc::new(move || Ok(address))), ..service }).await;
+        let outcome = post(Endpoint { trust, locate: Some(Arc::new(move || Ok(place.clone()))), ..service }).await;
         assert_eq!(outcome.is_ok(), is_believed, "{rule}: {outcome:?}");
     }
 }
@@ -106,6 +106,19 @@ async fn a_kubeconfig_supplies_credentials_for_its_own_server_only() {
     assert_eq!(requests[0].uri().path(), "/hook");
     assert_eq!(requests[0].headers()["authorization"], "Bearer new");
     assert_eq!(requests[1].headers().get("authorization"), None);
+}
+
+#[test]
+fn the_user_named_most_exactly_after_the_host_is_chosen() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let names = ["*", "*.svc", "a.b.svc", "*.b.svc:8443"];
+    let users = names.map(|name| serde_json::json!({"name": name, "user": {"token": name}}));
+    fs::write(&file, serde_json::json!({"users": users}).to_string()).unwrap();
+    for (host, expected) in ["a.b.svc:1", "c.b.svc", "a.b.svc:443", "a.b.svc:8443"].into_iter().zip(names) {
+        let mut endpoint = Endpoint::new(&format!("https://{host}")).unwrap();
+        endpoint.identify_by_host(file.path()).unwrap();
+        assert!(matches!(endpoint.credential, Some(Credential::Token(token)) if token == expected), "{host}");
+    }
 }
 
 #[test]
