@@ -57,13 +57,15 @@ fn json_response(document: &Value) -> Response {
 }
 
 fn index(server: &Shared) -> Response {
-    let discovery = server.registry.discovery().paths().map(|path| format!("/{path}"));
-    let mut paths: Vec<_> = discovery.chain(OTHER_PATHS.map(str::to_owned)).collect();
+    let (discovery, extensions) = (server.registry.discovery(), server.aggregator.paths());
+    let groups = discovery.paths().chain(extensions.iter().map(String::as_str)).map(|path| format!("/{path}"));
+    let mut paths: Vec<_> = groups.chain(OTHER_PATHS.map(str::to_owned)).collect();
     for probe in health::PROBES {
         paths.push(format!("/{probe}"));
         paths.extend(health::checks(probe).iter().map(|check| format!("/{probe}/{check}")));
     }
     paths.sort();
+    paths.dedup();
     json_response(&json!({"paths": paths}))
 }
 
@@ -98,14 +100,17 @@ fn discovery(server: &Shared, path: &str, head: &Parts) -> Result<Response, Stat
     let mut json_conversions =
         ranges.iter().filter(|it| it.encoding() == Some(Encoding::Json)).map(MediaRange::conversion);
     let wanted = json_conversions.find(|conversion| [aggregated, ("", "", "")].contains(conversion));
-    if let Some(document) = discovery.aggregated(path).filter(|_| wanted == Some(aggregated)) {
+    let merged = discovery.aggregated("apis").and_then(|local| server.aggregator.discovery(local));
+    let with_extensions = merged.as_ref().filter(|_| path == "apis").map(|merged| &merged.aggregated);
+    if let Some(document) = with_extensions.or(discovery.aggregated(path)).filter(|_| wanted == Some(aggregated)) {
         return Ok(tagged(head, AGGREGATED_MEDIA_TYPE, &document.bytes, &document.hash, "public"));
     }
     let document = if path == "api" {
         let address = json!({"clientCIDR": "0.0.0.0/0", "serverAddress": server.config.advertise_address});
         json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": [address]}).to_string().into()
     } else {
-        discovery.legacy(path).ok_or_else(Status::no_such_path)?.clone()
+        let with_extensions = merged.as_ref().and_then(|merged| merged.legacy.get(path));
+        with_extensions.or(discovery.legacy(path)).ok_or_else(Status::no_such_path)?.clone()
     };
     let encoding = Accepted::negotiate(&head.headers)?.encoding;
     if encoding == Encoding::Json {
@@ -119,13 +124,10 @@ fn discovery(server: &Shared, path: &str, head: &Parts) -> Result<Response, Stat
 fn openapi_v2(server: &Shared, head: &Parts) -> Result<Response, Status> {
     let openapi = &server.registry.discovery().openapi;
     // Clients ask with an `@` before the version, which they would then fail to parse in a Content-Type.
-    let (media_type, document) = if media::header(&head.headers, ACCEPT).replace('@', ".").contains(OPENAPI_V2_PROTOBUF)
-    {
-        (OPENAPI_V2_PROTOBUF, openapi.v2_protobuf())
-    } else {
-        require_json(head)?;
-        (JSON, openapi.v2_json())
-    };
+    let as_protobuf = media::header(&head.headers, ACCEPT).replace('@', ".").contains(OPENAPI_V2_PROTOBUF);
+    let media_type = if as_protobuf { OPENAPI_V2_PROTOBUF } else { require_json(head).map(|()| JSON)? };
+    let local = || if as_protobuf { openapi.v2_protobuf() } else { openapi.v2_json() }.clone();
+    let document = server.aggregator.openapi_v2(openapi, as_protobuf).unwrap_or_else(local);
     Ok(tagged(head, media_type, &document.bytes, &document.hash, "no-cache, private"))
 }
 
@@ -140,8 +142,8 @@ fn require_json(head: &Parts) -> Result<(), Status> {
 fn openapi_v3(server: &Shared, path: &str, head: &Parts, query: &Query<'_>) -> Result<Response, Status> {
     let openapi = &server.registry.discovery().openapi;
     let document = match path {
-        "v3" => Some(openapi.index()),
-        _ => path.strip_prefix("v3/").and_then(|group_version| openapi.document(group_version)),
+        "v3" => Some(server.aggregator.openapi_index(openapi.index())),
+        _ => path.strip_prefix("v3/").and_then(|group_version| openapi.document(group_version)).cloned(),
     };
     let document = document.ok_or_else(Status::no_such_path)?;
     if path != "v3" {

@@ -32,7 +32,17 @@ impl ClusterPki {
         created.map_err(|source| PkiError::Write { file: folder.to_owned(), source })?;
         let service_account_key = open_key(&folder.join(TOKEN_KEY))?.serialize_pem();
         let retired_service_account_keys = read_if_present(&folder.join(RETIRED_TOKEN_KEYS))?.unwrap_or_default();
-        Ok(Self { authority: open_authority(folder)?, service_account_key, retired_service_account_keys })
+        Ok(Self {
+            authority: open_authority(folder, "ca", "kubernetes")?,
+            service_account_key,
+            retired_service_account_keys,
+        })
+    }
+
+    /// Loads or creates the authority behind the API server's certificate towards extension servers. Whoever has a
+    /// certificate from it can speak for any user there, so it must not be the one that signs users' certificates.
+    pub fn open_front_proxy_authority(folder: &Path) -> Result<Authority, PkiError> {
+        open_authority(folder, "front-proxy-ca", "front-proxy-ca")
     }
 
     /// Replaces the service-account key in `folder`, keeping its public half so that its tokens stay valid.
@@ -87,11 +97,11 @@ fn open_key(file: &Path) -> Result<KeyPair, PkiError> {
     Ok(key)
 }
 
-fn open_authority(folder: &Path) -> Result<Authority, PkiError> {
-    let (certificate_file, key_file) = (folder.join("ca.crt"), folder.join("ca.key"));
+fn open_authority(folder: &Path, stem: &str, common_name: &str) -> Result<Authority, PkiError> {
+    let (certificate_file, key_file) = (folder.join(format!("{stem}.crt")), folder.join(format!("{stem}.key")));
     // The key is written first, so a key without a certificate is a first start that was cut short.
     let Some(certificate) = read_if_present(&certificate_file)? else {
-        let authority = Authority::self_signed("kubernetes", open_key(&key_file)?)?;
+        let authority = Authority::self_signed(common_name, open_key(&key_file)?)?;
         write_private(&certificate_file, authority.certificate().as_bytes())?;
         return Ok(authority);
     };
@@ -100,8 +110,9 @@ fn open_authority(folder: &Path) -> Result<Authority, PkiError> {
     }
     let key = open_key(&key_file)?;
     let chain = certificates(&certificate).map_err(|_| damaged(&certificate_file, "is not a certificate"))?;
+    let foreign = if stem == "ca" { "does not belong to ca.key" } else { "does not belong to the key beside it" };
     CertifiedKey::from_der(chain, private_key(&key.serialize_pem())?, &provider())
-        .map_err(|_| damaged(&certificate_file, "does not belong to ca.key"))?;
+        .map_err(|_| damaged(&certificate_file, foreign))?;
     Authority::from_parts(certificate, key).map_err(|_| damaged(&certificate_file, "is not a certificate"))
 }
 

@@ -25,6 +25,7 @@ use self::bearer::Bearer;
 pub(crate) use self::chain::review;
 use self::front_proxy::Proxy;
 pub(crate) use self::impersonation::{impersonate, take_impersonation};
+pub(crate) use self::published::send;
 use self::service_accounts::Tokens;
 pub use self::settings::{FrontProxy, Settings, SetupError};
 use crate::registry::Registry;
@@ -157,6 +158,12 @@ impl Authenticator {
             proxy,
             anonymous,
         })
+    }
+
+    /// The name under which this server calls extensions. They are told of one list of names for every proxy.
+    pub fn proxy_name(&self) -> &str {
+        let allowed = self.proxy.as_ref().and_then(|proxy| proxy.settings.allowed_names.first());
+        allowed.map_or(crate::aggregation::CLIENT_NAME, String::as_str)
     }
 
     /// Verifies the chain of a connection, which is empty if the client showed none.

@@ -11,7 +11,7 @@ use keelson_primitives::{JsonExt, Status};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::{Authenticator, legacy};
+use super::{FrontProxy, legacy};
 use crate::ApiServer;
 use crate::server::Shared;
 
@@ -46,13 +46,37 @@ async fn publish(server: &ApiServer) {
         Ok(_) => stored.clone(),
         Err(_) => json!({"since": legacy::today()}),
     };
-    let extensions = |_: &Value| for_extensions(&server.0.authn);
+    let extensions = |_: &Value| for_extensions(&server.0);
     tokio::join!(ensure(server, EXTENSIONS, extensions), ensure(server, TRACKING, tracking));
 }
 
-fn for_extensions(authn: &Authenticator) -> Value {
-    let mut data = json!({"client-ca-file": authn.client_ca_pem});
-    if let Some(proxy) = authn.proxy.as_ref().map(|proxy| &proxy.settings) {
+/// The proxies that extensions are to believe: the one in front of this server, and this server itself.
+fn proxies(server: &Shared) -> Option<FrontProxy> {
+    let (configured, own) = (server.authn.proxy.as_ref().map(|it| it.settings.clone()), &server.aggregator.settings);
+    let Some(authority) = &own.authority else { return configured };
+    // The name in a certificate that we did not issue is not known.
+    let name = own.client_files.is_none().then(|| server.authn.proxy_name().to_owned());
+    let mut all =
+        configured.unwrap_or_else(|| FrontProxy { allowed_names: Vec::from_iter(name), ..Default::default() });
+    if !all.ca_pem.contains(authority.certificate().trim()) {
+        all.ca_pem = format!("{}\n{}", all.ca_pem.trim_end(), authority.certificate()).trim_start().to_owned();
+    }
+    let sends_uids = server.config.feature_gates.enabled("RemoteRequestHeaderUID");
+    for (list, sent) in [
+        (&mut all.username_headers, Some("X-Remote-User")),
+        (&mut all.uid_headers, sends_uids.then_some("X-Remote-Uid")),
+        (&mut all.group_headers, Some("X-Remote-Group")),
+        (&mut all.extra_prefixes, Some("X-Remote-Extra-")),
+    ] {
+        let missing = sent.filter(|sent| !list.iter().any(|name| name.eq_ignore_ascii_case(sent)));
+        list.extend(missing.map(str::to_owned));
+    }
+    Some(all)
+}
+
+fn for_extensions(server: &Shared) -> Value {
+    let mut data = json!({"client-ca-file": server.authn.client_ca_pem});
+    if let Some(proxy) = proxies(server) {
         data["requestheader-client-ca-file"] = proxy.ca_pem.as_str().into();
         let lists = [
             ("requestheader-allowed-names", &proxy.allowed_names),

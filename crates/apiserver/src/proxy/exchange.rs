@@ -9,9 +9,9 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use tokio_util::sync::CancellationToken;
 
 use crate::NodeStream;
-use crate::call::Call;
 use crate::wire::body::{self, Body, Response};
 use crate::wire::upgrade::Upgrade;
 use crate::wire::websocket;
@@ -41,9 +41,14 @@ fn remove_token_protocol(headers: &mut HeaderMap) {
 }
 
 /// Answers 101 with `headers`. From then on bytes pass untouched between the client and the sender of `answer`.
-pub fn splice(call: &Call<'_>, client: Upgrade, answer: http::Response<Incoming>, headers: HeaderMap) -> Response {
+pub fn splice(
+    stopping: &CancellationToken,
+    client: Upgrade,
+    answer: http::Response<Incoming>,
+    headers: HeaderMap,
+) -> Response {
     let backend = hyper::upgrade::on(answer);
-    client.spawn(&call.server.stopping, |mut client| async move {
+    client.spawn(stopping, |mut client| async move {
         let mut backend = TokioIo::new(backend.await.map_err(io::Error::other)?);
         tokio::io::copy_bidirectional_with_sizes(&mut client, &mut backend, COPY_BYTES, COPY_BYTES).await.map(drop)
     });

@@ -10,7 +10,6 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use keelson_admission::Operation;
 use keelson_primitives::Status;
 
 use super::destination::Destination;
@@ -37,14 +36,14 @@ const HOP_BY_HOP: [&str; 9] = [
 const MAX_PAGE_BYTES: usize = 8 << 20;
 
 pub async fn forward(call: &Call<'_>, head: &Parts, body: Body, upgrade: Option<Upgrade>) -> Result<Response, Status> {
-    call.admit_without_object(call.admission(Operation::Connect, call.target.name, None, false)).await?;
+    let (prefix, path) =
+        split_path(head.uri.path(), !call.target.namespace.is_empty()).ok_or_else(Status::no_such_path)?;
+    call.admit_connect(path).await?;
     let destination = Destination::of(call)?;
     if upgrade.is_some() && matches!(destination, Destination::Kubelet(_)) {
         // A WebSocket starts with a GET, but the right to read must not be enough to run a command.
         call.authorize(Verb::Create.as_str()).await?;
     }
-    let (prefix, path) =
-        split_path(head.uri.path(), !call.target.namespace.is_empty()).ok_or_else(Status::no_such_path)?;
     let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     if path.is_empty() && upgrade.is_none() && matches!(head.method, Method::GET | Method::HEAD) {
         // Relative links work only below a path that ends in a slash.
@@ -62,7 +61,7 @@ pub async fn forward(call: &Call<'_>, head: &Parts, body: Body, upgrade: Option<
         match (answer.status(), upgrade) {
             (StatusCode::SWITCHING_PROTOCOLS, Some(client)) => {
                 let headers = answer.headers().clone();
-                Ok(exchange::splice(call, client, answer, headers))
+                Ok(exchange::splice(&call.server.stopping, client, answer, headers))
             }
             (StatusCode::SWITCHING_PROTOCOLS, None) => Err("it switched protocols unasked".into()),
             _ => relay(answer, &Links { prefix, host: &host }, head.method != Method::HEAD).await,
@@ -79,11 +78,10 @@ fn split_path(path: &str, is_namespaced: bool) -> Option<(&str, &str)> {
 }
 
 /// The client's headers, without those that say who it is.
-fn request_headers(head: &Parts, host: &str, is_upgrade: bool) -> HeaderMap {
+pub fn anonymous_headers(head: &Parts, is_upgrade: bool) -> HeaderMap {
     let mut headers = end_to_end(&head.headers);
     let identifies = |name: &&HeaderName| ["impersonate-", "x-remote-"].iter().any(|it| name.as_str().starts_with(it));
-    // Links cannot be rewritten in a compressed page.
-    for name in head.headers.keys().filter(identifies).chain(&[AUTHORIZATION, ACCEPT_ENCODING]) {
+    for name in head.headers.keys().filter(identifies).chain(&[AUTHORIZATION]) {
         headers.remove(name);
     }
     if is_upgrade {
@@ -91,14 +89,22 @@ fn request_headers(head: &Parts, host: &str, is_upgrade: bool) -> HeaderMap {
         set(&mut headers, UPGRADE, media::header(&head.headers, UPGRADE));
     }
     let asked_host = head.uri.authority().map_or_else(|| media::header(&head.headers, HOST), |it| it.as_str());
-    set(&mut headers, HOST, host);
     set(&mut headers, HeaderName::from_static("x-forwarded-host"), asked_host);
     set(&mut headers, HeaderName::from_static("x-forwarded-proto"), "https");
     set(&mut headers, HeaderName::from_static("x-forwarded-uri"), head.uri.path());
     headers
 }
 
-fn end_to_end(headers: &HeaderMap) -> HeaderMap {
+fn request_headers(head: &Parts, host: &str, is_upgrade: bool) -> HeaderMap {
+    let mut headers = anonymous_headers(head, is_upgrade);
+    // Links cannot be rewritten in a compressed page.
+    headers.remove(ACCEPT_ENCODING);
+    set(&mut headers, HOST, host);
+    headers
+}
+
+/// `headers` without those that concern one connection only.
+pub fn end_to_end(headers: &HeaderMap) -> HeaderMap {
     let mut kept = headers.clone();
     for name in media::header(headers, CONNECTION).split(',').map(str::trim).chain(HOP_BY_HOP) {
         kept.remove(name);

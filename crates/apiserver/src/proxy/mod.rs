@@ -8,6 +8,7 @@ mod links;
 mod streams;
 mod translate;
 
-pub use forward::forward;
+pub use exchange::splice;
+pub use forward::{anonymous_headers, end_to_end, forward};
 pub use kubelet::{KubeletAccess, read_kubelet};
 pub use streams::{connect, logs};

@@ -9,7 +9,6 @@ use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use keelson_admission::Operation;
 use keelson_primitives::{FieldErrors, JsonExt, Status, time};
 use serde_json::Value;
 
@@ -41,9 +40,10 @@ pub async fn logs(call: &Call<'_>) -> Result<Response, Status> {
 
 /// `exec`, `attach` or `portforward`. Once both ends have switched protocols, bytes pass through or are translated.
 pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<Upgrade>) -> Result<Response, Status> {
-    call.admit_without_object(call.admission(Operation::Connect, call.target.name, None, false)).await?;
+    let edited = call.admit_connect("").await?;
+    let edited = edited.as_deref().map(Query::parse);
     let pod = call.stored()?.to_value();
-    let path = stream_path(call.target.subresource, &pod, &call.query)?;
+    let path = stream_path(call.target.subresource, &pod, edited.as_ref().unwrap_or(&call.query))?;
     if !pod.has("spec.nodeName") {
         return Err(Status::bad_request(format!("pod {} does not have a host assigned", pod.name())));
     }
@@ -60,7 +60,7 @@ pub async fn connect(call: &Call<'_>, method: Method, upgrade: Option<Upgrade>) 
         return Ok(translation.start(call, client, answer));
     }
     let headers = upgrade_headers(answer.headers());
-    Ok(exchange::splice(call, client, answer, headers))
+    Ok(exchange::splice(&call.server.stopping, client, answer, headers))
 }
 
 /// The query for the kubelet's log route.
