@@ -55,20 +55,29 @@ fn prune(node: Option<&Node>, value: &mut Value, place: &Place, keep: Keep, unkn
     }
 }
 
+/// What becomes of nulls that the schema does not allow.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Nulls {
+    Drop,
+    Keep,
+}
+
 /// Removes the null members that are neither allowed nor about to be defaulted, and says whether there were any.
 /// Numbers get the spelling that they have once Go has stored them.
-pub(crate) fn settle(node: Option<&Node>, value: &mut Value) -> bool {
+pub(crate) fn settle(node: Option<&Node>, value: &mut Value, nulls: Nulls) -> bool {
     let mut changed = false;
     match value {
         Value::Object(members) => members.retain(|name, member| {
             let inner = node.and_then(|node| node.member(name));
-            let is_dropped = member.is_null() && inner.is_some_and(|it| !it.nullable && it.default.is_none());
-            changed |= is_dropped || settle(inner, member);
+            let is_dropped = member.is_null()
+                && nulls == Nulls::Drop
+                && inner.is_some_and(|it| !it.nullable && it.default.is_none());
+            changed |= is_dropped || settle(inner, member, nulls);
             !is_dropped
         }),
         Value::Array(items) => {
             let inner = node.and_then(|node| node.items.as_deref());
-            items.iter_mut().for_each(|item| changed |= settle(inner, item));
+            items.iter_mut().for_each(|item| changed |= settle(inner, item, nulls));
         }
         // Against a fractional limit, upstream judges `1.0` and `1` differently.
         Value::Number(_) if node.is_some_and(|node| node.constraints.has_fractional_limit()) => {}
@@ -85,6 +94,6 @@ pub(crate) fn settle(node: Option<&Node>, value: &mut Value) -> bool {
 /// A copy in which `1.0` is `1`, so that it compares with the values of objects.
 pub(crate) fn whole_numbers(value: &Value) -> Value {
     let mut value = value.clone();
-    settle(None, &mut value);
+    settle(None, &mut value, Nulls::Keep);
     value
 }

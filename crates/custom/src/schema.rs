@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::node::Node;
 use crate::place::{Faults, Place};
+use crate::prune::Nulls;
 use crate::{MetadataCheck, ScalePaths, defaults, lists, prune, resources, rules, types, values};
 
 /// A version's `openAPIV3Schema`. Each part of it is compiled when an object first needs it.
@@ -44,12 +45,22 @@ impl Schema {
 
     /// Prunes the body of a request, and brings its metadata and that of embedded resources into normal form.
     pub fn normalize(&self, object: &mut Value) -> Result<Report, Error> {
+        self.coerce(object, Nulls::Drop).map(|unknown| Report { unknown })
+    }
+
+    /// As [`normalize`](Self::normalize), for the result of a server-side apply. Its nulls stay for validation to
+    /// refuse, and what the type let through is pruned without a word.
+    pub fn normalize_applied(&self, object: &mut Value) -> Result<(), Error> {
+        self.coerce(object, Nulls::Keep).map(drop)
+    }
+
+    fn coerce(&self, object: &mut Value, nulls: Nulls) -> Result<Vec<String>, Error> {
         let (root, mut unknown) = (self.root(), Vec::new());
         resources::coerce_one(object, &Place::ROOT, &mut unknown)?;
         unknown.extend(prune::unknown_members(root, object, true));
-        prune::settle(Some(root), object);
+        prune::settle(Some(root), object, nulls);
         resources::coerce(root, object, &mut unknown)?;
-        Ok(Report { unknown })
+        Ok(unknown)
     }
 
     /// Fills in defaults.
@@ -70,7 +81,10 @@ impl Schema {
     pub fn read(&self, object: &mut Value) -> bool {
         let root = self.root();
         let pruned = !prune::unknown_members(root, object, true).is_empty();
-        pruned | prune::settle(Some(root), object) | defaults::apply(root, object) | resources::repair(root, object)
+        pruned
+            | prune::settle(Some(root), object, Nulls::Drop)
+            | defaults::apply(root, object)
+            | resources::repair(root, object)
     }
 
     /// Adds the faults of an object to `errors`, and returns warnings about those that an update is forgiven.

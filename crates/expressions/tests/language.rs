@@ -122,6 +122,13 @@ fn a_definition_runs_once_and_only_if_used() {
 }
 
 #[test]
+fn names_can_be_bound_only_where_that_is_allowed() {
+    let source = "cel.bind(a, 2, cel.bind(b, a + 1, [a, b].map(c, c * b)))";
+    assert_eq!(run(&environment().with_bind(), source).0, Ok(json!([6, 9])));
+    assert!(environment().compile(source).is_err());
+}
+
+#[test]
 fn mutations_become_json() {
     let source = "[JSONPatch{op: 'add', path: '/a', value: Object.spec{ports: [self.ports[0]], ?gone: self.?absent}}]";
     let expected = json!([{"op": "add", "path": "/a", "value": {"ports": [{"name": "b", "port": 1}]}}]);

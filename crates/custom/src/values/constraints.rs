@@ -15,8 +15,6 @@ use crate::prune::whole_numbers;
 pub(crate) struct Constraints {
     /// As written, whether or not it is known.
     pub format_name: String,
-    /// Whether the format means something for the node's type. Any other is ignored.
-    pub(super) has_format: bool,
     pub(super) string_format: Option<Test>,
     pub(super) choices: Vec<Value>,
     pub(super) required: Vec<String>,
@@ -53,13 +51,10 @@ impl Constraints {
         let format = schema.str_at("format");
         let is_text = matches!(kind, Kind::String | Kind::Any | Kind::IntOrString);
         let string_format = formats::test(format).filter(|_| is_text);
-        let is_numeric =
-            matches!((kind, format), (Kind::Integer, "int32" | "int64") | (Kind::Number, "float" | "double"));
         let bounds = |min, max| Bounds { min: schema.int_at(min), max: schema.i64_at(max).unwrap_or(i64::MAX) };
         let pattern = Some(schema.str_at("pattern")).filter(|pattern| !pattern.is_empty());
         Constraints {
             format_name: format.to_owned(),
-            has_format: string_format.is_some() || is_numeric,
             string_format,
             choices: schema.items_at("enum").iter().map(whole_numbers).collect(),
             required: schema.strings_at("required").map(str::to_owned).collect(),

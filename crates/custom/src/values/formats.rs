@@ -104,13 +104,14 @@ fn is_hostname(text: &str) -> bool {
         }
 }
 
-/// An address of RFC 5322, bare or after a display name.
+/// An address of RFC 5322, bare, after a display name, or alone in a group.
 fn is_email(text: &str) -> bool {
     fn pattern() -> String {
         let (atom, quoted) = (r#"[^\x00-\x20\x7f()<>\[\]:;@\\,".]+"#, r#""([^"\\\x00-\x08\x0a-\x1f]|\\.)+""#);
         let address = format!(r"({atom}(\.{atom})*|{quoted})@[ \t]*({atom}(\.{atom})*|\[[0-9a-fA-F:.]+\])");
         let (name, comment) = (format!(r#"({atom}|{quoted}|""|[. \t])*"#), r"(\([^()]*\)[ \t]*)*");
-        format!(r"^[ \t]*({address}|{name}{comment}<[ \t]*{address}>)[ \t]*{comment}$")
+        let mailbox = format!(r"[ \t]*({address}|{name}{comment}<[ \t]*{address}>)[ \t]*{comment}");
+        format!(r"^({mailbox}|{name}:{mailbox};[ \t]*)$")
     }
     is_match!(&pattern(), text)
 }

@@ -26,7 +26,7 @@ pub(crate) fn validate(node: &Node, value: &Value, old: Option<&Value>, place: &
 }
 
 struct Validator<'a> {
-    /// Where the walk began. Upstream reports some faults there, and names their place only in the message.
+    /// Where the walk began. Upstream reports broken clauses there, and names their place only in the message.
     start: &'a Place<'a>,
     faults: Faults,
     /// How many checks applied. Of alternatives that all fail, the one that got furthest is reported.
@@ -54,7 +54,7 @@ impl<'a> Validator<'a> {
         };
         match value {
             Value::Null | Value::Bool(_) => {}
-            Value::Number(number) => self.number(node, number, place),
+            Value::Number(number) => node.constraints.limits.iter().for_each(|it| self.number(it, number, place)),
             Value::String(text) => self.string(&node.constraints, value, text, place),
             Value::Array(items) => self.array(node, items, pair.as_ref(), place),
             Value::Object(members) => self.object(node, members, pair.as_ref(), place),
@@ -66,7 +66,7 @@ impl<'a> Validator<'a> {
     }
 
     fn check_type(&mut self, node: &Node, value: &Value, place: &Place) {
-        let (wanted, has_format) = (node.kind, node.constraints.has_format);
+        let (wanted, has_format) = (node.kind, node.constraints.string_format.is_some());
         let found = match value {
             Value::Null => None,
             Value::Bool(_) => Some(Kind::Boolean),
@@ -226,11 +226,8 @@ impl<'a> Validator<'a> {
     }
 
     fn broken_clause(&mut self, place: &Place, rule: Arguments) {
-        self.unplaced(format_args!("{:?} {rule}", place.path().as_str()));
-    }
-
-    fn unplaced(&mut self, message: Arguments) {
-        self.faults.add(self.start, FieldErrorKind::Invalid, || (Some("".into()), message.to_string()));
+        let describe = || (Some("".into()), format!("{:?} {rule}", place.path().as_str()));
+        self.faults.add(self.start, FieldErrorKind::Invalid, describe);
     }
 }
 
