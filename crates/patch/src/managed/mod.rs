@@ -10,6 +10,7 @@ mod diff;
 mod entries;
 mod fields;
 mod merge;
+mod mutation;
 pub mod scale;
 mod schema;
 mod step;
@@ -20,6 +21,7 @@ use keelson_schema::Type;
 use serde_json::Value;
 
 pub use apply::apply;
+pub use mutation::merge_configuration;
 pub use update::{keep_times_if_unchanged, update};
 
 /// The longest name of a manager.
