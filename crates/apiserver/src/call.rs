@@ -87,12 +87,6 @@ impl Call<'_> {
             origin: self,
         }
     }
-
-    /// Runs both admission steps for a request that carries no object.
-    pub async fn admit_without_object(&self, request: keelson_admission::Request<'_>) -> Result<(), Status> {
-        self.server.admission.mutate(&request, &mut Value::Null).await?;
-        self.server.admission.validate(&request, &Value::Null).await
-    }
 }
 
 impl keelson_kinds::Request for Call<'_> {

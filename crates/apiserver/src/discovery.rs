@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use keelson_kinds::{Resource, Subresource};
+use keelson_kinds::Subresource;
 use keelson_openapi::OpenApi;
 use keelson_primitives::JsonExt;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::registry::Served;
+use crate::custom::{Custom, version_priority};
+use crate::registry::{Named, Served};
 
 pub const AGGREGATED_MEDIA_TYPE: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
@@ -33,8 +35,11 @@ pub struct Discovery {
     legacy: BTreeMap<String, Bytes>,
     core: Document,
     named_groups: Document,
-    pub openapi: OpenApi,
+    pub openapi: LazyLock<Arc<OpenApi>, Box<dyn FnOnce() -> Arc<OpenApi> + Send>>,
 }
+
+/// The OpenAPI documents that were last asked for, of which the next ones keep what has not changed.
+pub type LatestOpenApi = Arc<Mutex<Option<Arc<OpenApi>>>>;
 
 struct Group<'a> {
     name: &'a str,
@@ -45,12 +50,14 @@ struct Group<'a> {
 struct Version<'a> {
     name: &'a str,
     api_version: &'a str,
-    resources: Vec<&'a Resource>,
+    resources: Vec<&'a Served>,
 }
 
 impl Discovery {
-    pub fn new(served: &[Arc<Served>]) -> Self {
-        let (core, named): (Vec<_>, Vec<_>) = grouped(served).into_iter().partition(|group| group.name.is_empty());
+    pub fn new(builtin: &[Arc<Served>], mut custom: Vec<Arc<Served>>, latest: &LatestOpenApi) -> Self {
+        custom.sort_by_cached_key(|it| (it.resource.group.clone(), version_priority(&it.resource.version)));
+        let served = [builtin, &custom].concat();
+        let (core, named): (Vec<_>, Vec<_>) = grouped(&served).into_iter().partition(|group| group.name.is_empty());
         let mut legacy = BTreeMap::new();
         let mut add = |path: String, document: Value| legacy.insert(path, Bytes::from(document.to_string()));
         let groups: Value = named.iter().map(legacy_group).collect();
@@ -66,7 +73,8 @@ impl Discovery {
                 add(format!("{root}/{}", version.api_version), legacy_resources(version));
             }
         }
-        let openapi = OpenApi::new(served.iter().map(|served| openapi_resource(&served.resource)).collect());
+        let (described, latest) = (served.clone(), latest.clone());
+        let openapi = LazyLock::new(Box::new(move || openapi(&described, &latest)) as Box<_>);
         Self { legacy, core: aggregate(&core), named_groups: aggregate(&named), openapi }
     }
 
@@ -96,16 +104,19 @@ fn grouped(served: &[Arc<Served>]) -> Vec<Group<'_>> {
         &mut items[at]
     }
     let mut groups = Vec::new();
-    for Served { resource, api_version, .. } in served.iter().map(Arc::as_ref) {
-        let new = Group { name: resource.group, versions: Vec::new() };
+    for served @ Served { resource, api_version, .. } in served.iter().map(Arc::as_ref) {
+        let new = Group { name: &resource.group, versions: Vec::new() };
         let group = find_or_add(&mut groups, |group| group.name == resource.group, new);
-        let new = Version { name: resource.version, api_version, resources: Vec::new() };
+        let new = Version { name: &resource.version, api_version, resources: Vec::new() };
         let version = find_or_add(&mut group.versions, |version| version.name == resource.version, new);
-        let at = version.resources.partition_point(|other| other.plural < resource.plural);
-        version.resources.insert(at, resource);
+        let at = version.resources.partition_point(|other| other.resource.plural < resource.plural);
+        version.resources.insert(at, served);
     }
     let rank = |group: &Group<'_>| GROUP_ORDER.split(' ').position(|word| group.name.split('.').next() == Some(word));
-    groups.sort_by_key(|group| rank(group).unwrap_or(usize::MAX));
+    groups.sort_by_key(|group| match group.versions[0].resources[0].custom {
+        Some(_) => usize::MAX - 1,
+        None => rank(group).unwrap_or(usize::MAX),
+    });
     groups
 }
 
@@ -117,11 +128,11 @@ fn legacy_group(group: &Group<'_>) -> Value {
 
 fn legacy_resources(version: &Version<'_>) -> Value {
     let mut entries = Vec::new();
-    for resource in &version.resources {
+    for served @ Served { resource, .. } in &version.resources {
         let entry = |name: &str, singular: &str, kind: &str, verbs: &[&str]| json!({"name": name, "singularName": singular, "namespaced": resource.namespaced, "kind": kind, "verbs": verbs});
-        let mut own = entry(resource.plural, &resource.singular(), resource.kind, resource.verbs);
+        let mut own = entry(&resource.plural, resource.singular(), &resource.kind, resource.verbs);
         if resource.verbs.contains(&"watch") {
-            own.set_at("storageVersionHash", storage_version_hash(resource));
+            own.set_at("storageVersionHash", storage_version_hash(served));
         }
         entries.push(with_aliases(own, resource));
         for subresource in resource.subresources {
@@ -138,30 +149,30 @@ fn legacy_resources(version: &Version<'_>) -> Value {
 }
 
 /// Changes when objects come to be stored in another version, which tells a migrator to rewrite them.
-fn storage_version_hash(resource: &Resource) -> String {
-    let stored_as = resource.stored_as.map_or_else(|| resource.api_version(), str::to_owned);
-    let (group, version) = stored_as.split_once('/').unwrap_or(("", &stored_as));
+fn storage_version_hash(Served { resource, api_version, custom, .. }: &Served) -> String {
+    let stored_as = custom.as_ref().map(|it| it.definition.stored_as()).or(resource.stored_as).unwrap_or(api_version);
+    let (group, version) = stored_as.split_once('/').unwrap_or(("", stored_as));
     STANDARD.encode(&digest(&SHA256, format!("{group}/{version}/{}", resource.kind).as_bytes()).as_ref()[..8])
 }
 
-fn with_aliases(mut entry: Value, resource: &Resource) -> Value {
-    for (key, aliases) in [("shortNames", resource.short_names), ("categories", resource.categories)] {
+fn with_aliases(mut entry: Value, resource: &Named) -> Value {
+    for (key, aliases) in [("shortNames", &resource.short_names), ("categories", &resource.categories)] {
         if !aliases.is_empty() {
-            entry.set_at(key, aliases);
+            entry.set_at(key, json!(aliases));
         }
     }
     entry
 }
 
 /// The group, version and kind of a subresource's body.
-fn body_kind<'a>(resource: &'a Resource, subresource: &'a Subresource) -> (&'a str, &'a str, &'a str) {
-    subresource.body.unwrap_or((resource.group, resource.version, resource.kind))
+fn body_kind<'a>(resource: &'a Named, subresource: &'a Subresource) -> (&'a str, &'a str, &'a str) {
+    subresource.body.unwrap_or((&resource.group, &resource.version, &resource.kind))
 }
 
 /// As `body_kind`, but discovery leaves out a group and version that are the resource's own.
-fn response_kind<'a>(resource: &'a Resource, subresource: &'a Subresource) -> (&'a str, &'a str, &'a str) {
+fn response_kind<'a>(resource: &'a Named, subresource: &'a Subresource) -> (&'a str, &'a str, &'a str) {
     match body_kind(resource, subresource) {
-        (group, version, kind) if (group, version) == (resource.group, resource.version) => ("", "", kind),
+        (group, version, kind) if (group, version) == (&*resource.group, &*resource.version) => ("", "", kind),
         foreign => foreign,
     }
 }
@@ -182,24 +193,40 @@ fn aggregate(groups: &[Group<'_>]) -> Document {
     Document { bytes: text.into(), hash: format!("{:016X}", hasher.finish()) }
 }
 
-fn aggregated_resource(resource: &Resource) -> Value {
+fn aggregated_resource(Served { resource, custom, .. }: &Served) -> Value {
+    // Upstream spells out the group and version of custom kinds only.
+    let (group, version) = if custom.is_some() { (&*resource.group, &*resource.version) } else { ("", "") };
     let kind = |(group, version, kind): (&str, &str, &str)| json!({"group": group, "version": version, "kind": kind});
     let mut entry = json!({
         "resource": resource.plural,
-        "responseKind": kind(("", "", resource.kind)),
+        "responseKind": kind((group, version, &resource.kind)),
         "scope": if resource.namespaced { "Namespaced" } else { "Cluster" },
         "singularResource": resource.singular(),
         "verbs": resource.verbs,
     });
     for subresource in resource.subresources {
-        let kind = kind(response_kind(resource, subresource));
+        let kind = kind(if custom.is_some() {
+            body_kind(resource, subresource)
+        } else {
+            response_kind(resource, subresource)
+        });
         let described = json!({"subresource": subresource.name, "responseKind": kind, "verbs": subresource.verbs});
         entry.ensure_array("subresources").push(described);
     }
     with_aliases(entry, resource)
 }
 
-fn openapi_resource(resource: &Resource) -> keelson_openapi::Resource {
+fn openapi(served: &[Arc<Served>], latest: &LatestOpenApi) -> Arc<OpenApi> {
+    let builtin = served.iter().filter(|it| it.custom.is_none()).map(|it| openapi_resource(&it.resource));
+    let custom = served.iter().filter_map(|it| it.custom.as_ref());
+    let sources: BTreeMap<_, _> =
+        custom.map(|Custom { definition, .. }| (definition.source.name(), &definition.source)).collect();
+    let mut latest = latest.lock();
+    let previous = latest.take().unwrap_or_else(|| Arc::new(OpenApi::new(builtin.collect())));
+    latest.insert(Arc::new(previous.with_definitions(sources.values().map(|it| Arc::new(it.to_value()))))).clone()
+}
+
+fn openapi_resource(resource: &Named) -> keelson_openapi::Resource {
     let owned = |verbs: &[&str]| verbs.iter().map(|verb| (*verb).to_owned()).collect();
     let subresource = |subresource: &Subresource| {
         let (group, version, kind) = body_kind(resource, subresource);
@@ -212,10 +239,10 @@ fn openapi_resource(resource: &Resource) -> keelson_openapi::Resource {
         }
     };
     keelson_openapi::Resource {
-        group: resource.group.into(),
-        version: resource.version.into(),
-        plural: resource.plural.into(),
-        kind: resource.kind.into(),
+        group: resource.group.to_string(),
+        version: resource.version.to_string(),
+        plural: resource.plural.to_string(),
+        kind: resource.kind.to_string(),
         namespaced: resource.namespaced,
         returns_deleted_object: resource.returns_deleted_object,
         verbs: owned(resource.verbs),

@@ -1,116 +1,138 @@
 //! The resources that are served, each joined to its schema and its collection in the store.
 
+mod served;
+
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::{Arc, OnceLock};
 
 use keelson_admission::Lookup;
 use keelson_kinds::Resource;
-use keelson_primitives::{JsonExt, Status};
-use keelson_schema::Type;
-use keelson_store::{Collection, Filter, Layout, Object, SelectableField, Store};
+use keelson_store::{Filter, Layout, SelectableField, Store};
+use parking_lot::RwLock;
 use serde_json::Value;
 
-use crate::discovery::Discovery;
-use crate::wire::encode::builtin_type;
+use crate::custom::Backlog;
+use crate::discovery::{Discovery, LatestOpenApi};
+pub use served::{Named, Served};
 
 /// Fields that lists and watches look objects up by, so that they need not scan.
 const INDEXED_FIELDS: [(&str, &str); 2] = [("pods", "spec.nodeName"), ("services", "spec.clusterIP")];
 
-/// One version of one resource.
-pub struct Served {
-    pub resource: Resource,
-    /// The plural with its group.
-    pub name: String,
-    pub api_version: String,
-    /// Shared by all versions of the resource.
-    pub collection: Collection,
-}
-
-impl Served {
-    pub fn ty(&self) -> Result<Type<'_>, Status> {
-        builtin_type(&self.api_version, self.resource.kind)
-    }
-
-    /// Whether the stored bytes are already in this version.
-    pub fn is_stored_version(&self) -> bool {
-        self.resource.stored_as.is_none()
-    }
-
-    /// A stored object as a tree in this version.
-    pub fn read(&self, stored: &Object) -> Value {
-        self.to_served(stored.to_value())
-    }
-
-    pub fn to_served(&self, mut object: Value) -> Value {
-        if !self.is_stored_version() {
-            self.resource.strategy.to_served(&mut object);
-            object.set_at("apiVersion", self.api_version.as_str());
-        }
-        object
-    }
-
-    pub fn to_storage(&self, mut object: Value) -> Value {
-        if let Some(api_version) = self.resource.stored_as {
-            self.resource.strategy.to_storage(&mut object);
-            object.set_at("apiVersion", api_version);
-        }
-        object
-    }
-}
-
-/// A fixed set of resources, with the documents that describe it.
+/// The built-in resources, which are fixed and are found without a lock, and the custom ones, which come and go.
 pub struct Registry {
     /// In the order of discovery.
     all: Vec<Arc<Served>>,
     /// Built-in resources with one plural are the same objects, even across groups, as the two kinds of Event are.
     by_plural: HashMap<String, Vec<Arc<Served>>>,
-    discovery: OnceLock<Discovery>,
+    custom: RwLock<CustomResources>,
+    /// The changes to custom resources that are still to be made here.
+    pub backlog: Arc<Backlog>,
+    openapi: LatestOpenApi,
+}
+
+#[derive(Default)]
+struct CustomResources {
+    /// The served versions of each definition, by its name, the preferred one first.
+    by_name: HashMap<String, Vec<Arc<Served>>>,
+    /// Describes these and the built-in ones.
+    discovery: Arc<OnceLock<Arc<Discovery>>>,
 }
 
 impl Registry {
     pub fn new(resources: &[Resource], store: &Store) -> Self {
-        let mut registry = Self { all: Vec::new(), by_plural: HashMap::new(), discovery: OnceLock::new() };
+        let (mut all, mut by_plural) = (Vec::new(), HashMap::<_, Vec<_>>::new());
         for resource in resources {
-            let served = Arc::new(Served {
-                resource: *resource,
-                name: resource.qualified_plural(),
-                api_version: resource.api_version(),
-                collection: store.collection(layout(resource, resources)),
-            });
-            registry.by_plural.entry(resource.plural.to_owned()).or_default().push(served.clone());
-            registry.all.push(served);
+            let served = Arc::new(Served::new((*resource).into(), store.collection(layout(resource, resources)), None));
+            by_plural.entry(resource.plural.to_owned()).or_default().push(served.clone());
+            all.push(served);
         }
-        registry
+        let (custom, backlog, openapi) = Default::default();
+        Self { all, by_plural, custom, backlog, openapi }
     }
 
+    /// Every version of every built-in resource.
     pub fn all(&self) -> &[Arc<Served>] {
         &self.all
     }
 
-    pub fn find(&self, group: &str, version: &str, plural: &str) -> Option<&Arc<Served>> {
+    /// Every served version of every custom resource, in no order.
+    pub fn custom(&self) -> Vec<Arc<Served>> {
+        self.custom.read().by_name.values().flatten().cloned().collect()
+    }
+
+    /// Serves these versions, and no others, for the definition with this name.
+    pub fn replace_custom(&self, name: &str, versions: Vec<Arc<Served>>) {
+        let mut custom = self.custom.write();
+        let replaced = if versions.is_empty() {
+            custom.by_name.remove(name)
+        } else {
+            custom.by_name.insert(name.into(), versions)
+        };
+        let outdated = std::mem::take(&mut custom.discovery);
+        // Compiled schemas take a while to free.
+        drop(custom);
+        drop((replaced, outdated));
+    }
+
+    pub fn find(&self, group: &str, version: &str, plural: &str) -> Option<Arc<Served>> {
+        self.find_builtin(group, version, plural).cloned().or_else(|| {
+            let custom = self.custom.read();
+            let versions = custom.by_name.get(&format!("{plural}.{group}"))?;
+            versions.iter().find(|it| it.resource.group == group && it.resource.version == version).cloned()
+        })
+    }
+
+    pub fn find_builtin(&self, group: &str, version: &str, plural: &str) -> Option<&Arc<Served>> {
         self.by_plural.get(plural)?.iter().find(|it| it.resource.group == group && it.resource.version == version)
     }
 
+    pub fn find_kind(&self, api_version: &str, kind: &str) -> Option<Arc<Served>> {
+        let is_it = |served: &&Arc<Served>| served.resource.kind == kind && served.api_version == api_version;
+        self.all
+            .iter()
+            .find(is_it)
+            .cloned()
+            .or_else(|| self.custom.read().by_name.values().flatten().find(is_it).cloned())
+    }
+
     /// Every version in which the objects of `served` can be had, itself included.
-    pub fn versions_of(&self, served: &Served) -> &[Arc<Served>] {
-        let namesakes = self.by_plural.get(served.resource.plural).map_or(&[][..], Vec::as_slice);
+    pub fn versions_of(&self, served: &Served) -> Vec<Arc<Served>> {
+        match served.custom {
+            Some(_) => self.custom.read().by_name.get(&served.name).cloned().unwrap_or_default(),
+            None => self.builtin_versions_of(served).to_vec(),
+        }
+    }
+
+    /// The same for a built-in resource.
+    pub fn builtin_versions_of(&self, served: &Served) -> &[Arc<Served>] {
+        let namesakes = self.by_plural.get(&*served.resource.plural).map_or(&[][..], Vec::as_slice);
         // The metrics of pods and nodes share their plurals, and come last.
         &namesakes[..namesakes.partition_point(|other| !crate::usage::serves(other))]
     }
 
     /// The preferred version of the resource with this plural and group.
-    fn named(&self, name: &str) -> Option<&Arc<Served>> {
+    fn named(&self, name: &str) -> Option<Arc<Served>> {
+        self.builtin_named(name).cloned().or_else(|| self.custom.read().by_name.get(name)?.first().cloned())
+    }
+
+    fn builtin_named(&self, name: &str) -> Option<&Arc<Served>> {
         self.by_plural.get(name.split('.').next()?)?.iter().find(|served| served.name == name)
+    }
+
+    pub fn is_builtin(&self, name: &str) -> bool {
+        self.builtin_named(name).is_some()
     }
 
     /// A resource that the server cannot work without.
     pub fn builtin(&self, name: &str) -> &Arc<Served> {
-        self.named(name).unwrap_or_else(|| panic!("{name} is not among the built-in resources"))
+        self.builtin_named(name).unwrap_or_else(|| panic!("{name} is not among the built-in resources"))
     }
 
-    pub fn discovery(&self) -> &Discovery {
-        self.discovery.get_or_init(|| Discovery::new(&self.all))
+    /// The description of what is served now. It is made on first use after each change.
+    pub fn discovery(&self) -> Arc<Discovery> {
+        let slot = self.custom.read().discovery.clone();
+        slot.get_or_init(|| Arc::new(Discovery::new(&self.all, self.custom(), &self.openapi))).clone()
     }
 }
 

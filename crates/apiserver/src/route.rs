@@ -12,9 +12,10 @@ use percent_encoding::percent_decode_str;
 
 use crate::access::{reviews, token_request};
 use crate::call::Call;
+use crate::custom::DEFINITIONS;
 use crate::server::Shared;
 use crate::wire::body::{self, RequestBody, Response};
-use crate::wire::media::{self, Accepted};
+use crate::wire::media::{self, Accepted, Encoding, View};
 use crate::wire::query::Query;
 use crate::wire::target::{Target, Verb, method_not_allowed};
 use crate::wire::upgrade::Upgrade;
@@ -37,7 +38,13 @@ pub async fn request(server: &Shared, user: Option<UserInfo>, request: http::Req
                 let user = acting_user(server, caller, &access).await?;
                 let work = async {
                     server.authorizer.check_request(&user, &access).await?;
-                    Box::pin(paths::serve(server, &path, &head)).await
+                    if path.starts_with("/apis") || path.starts_with("/openapi") {
+                        server.registry.backlog.settled().await;
+                    }
+                    match Box::pin(crate::aggregation::describe(server, &user, path.trim_matches('/'), &head)).await {
+                        Some(answer) => answer,
+                        None => Box::pin(paths::serve(server, &path, &head)).await,
+                    }
                 };
                 let work = pin!(work.unwrap_or_else(|status| refusal(&head, &status)));
                 Ok(server.flow.run(&server.registry, &user, &access, &head, work).await)
@@ -95,18 +102,33 @@ async fn authorized(
     body: &mut RequestBody,
     upgrade: Option<Upgrade>,
 ) -> Result<Response, Status> {
+    if let Some(extension) = server.aggregator.extension(target.group, target.version) {
+        return Box::pin(crate::aggregation::forward(server, &extension, &user, head, body.stream(), upgrade)).await;
+    }
     let query = Query::parse(head.uri.query().unwrap_or_default());
-    let served =
-        server.registry.find(target.group, target.version, target.resource).ok_or_else(Status::no_such_path)?;
+    let custom;
+    let served = match server.registry.find_builtin(target.group, target.version, target.resource) {
+        Some(builtin) => builtin,
+        None => {
+            server.registry.backlog.settled().await;
+            custom = server.registry.find(target.group, target.version, target.resource);
+            custom.as_ref().ok_or_else(Status::no_such_path)?
+        }
+    };
     check_served(&served.resource, &target, verb)?;
     let is_proxied = target.subresource == "proxy"
         || (served.name == "pods" && matches!(target.subresource, "log" | "exec" | "attach" | "portforward"));
     // What can only be created, such as a review or an eviction, has no table.
     let verbs = served.resource.subresource(target.subresource).map_or(served.resource.verbs, |it| it.verbs);
     let has_table = verbs != ["create"];
-    let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate_for(&head.headers, has_table)? };
+    let exists = |it: &Accepted| match it.view {
+        View::Table => has_table,
+        View::Object => it.encoding != Encoding::Protobuf || served.custom.is_none(),
+        View::Metadata | View::MetadataList => true,
+    };
+    let accepted = if is_proxied { Accepted::default() } else { Accepted::negotiate_among(&head.headers, exists)? };
     let accepted = if verb != Verb::Watch && query.flag("pretty") { accepted.pretty() } else { accepted };
-    let warnings = Mutex::new(served.resource.deprecation.map(str::to_owned).into_iter().collect());
+    let warnings = Mutex::new(served.resource.deprecation.iter().map(ToString::to_string).collect());
     let (headers, permissions) = (&head.headers, authorizer::Permissions::default());
     let call = Call { server, served, user, verb, target, query, headers, accepted, warnings, permissions };
 
@@ -118,6 +140,9 @@ async fn authorized(
         let compress = media::accepts_gzip(&head.headers);
         dispatch(&call, verb, body).await.map(|response| if compress { body::gzip(response) } else { response })
     };
+    if served.name == DEFINITIONS && head.method != http::Method::GET {
+        server.registry.backlog.settled().await;
+    }
     let mut response = outcome.unwrap_or_else(|status| encode::status(accepted.encoding, &status));
     encode::add_warnings(&mut response, &call.warnings.into_inner());
     Ok(response)
@@ -163,7 +188,13 @@ async fn dispatch(call: &Call<'_>, verb: Verb, body: &mut RequestBody) -> Result
         Verb::Get | Verb::List if call.served.name == "componentstatuses" => {
             Box::pin(read::component_statuses(call)).await
         }
-        Verb::Get | Verb::List if usage::serves(call.served) => Box::pin(usage::read(call)).await,
+        Verb::Get | Verb::List if call.served.custom.is_none() && usage::serves(call.served) => {
+            Box::pin(usage::read(call)).await
+        }
+        Verb::Get if crate::aggregation::stand_in::is_hidden(call) => Err(call.not_found()),
+        Verb::Create if call.served.name == crate::aggregation::API_SERVICES => {
+            Box::pin(crate::aggregation::stand_in::create(call, &body.read().await?)).await
+        }
         Verb::Get => read::get(call).await,
         Verb::List => Box::pin(read::list(call)).await,
         Verb::Watch => Box::pin(read::watch(call)).await,

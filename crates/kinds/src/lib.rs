@@ -15,7 +15,7 @@ mod strategy;
 mod table;
 #[cfg(test)]
 mod testing;
-mod validation;
+pub mod validation;
 
 pub use groups::authentication::{default_token_request, validate_review, validate_token_request};
 pub use groups::core::pod::{bind_pod, validate_binding};

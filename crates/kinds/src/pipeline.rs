@@ -42,9 +42,7 @@ impl Resource {
     /// Checks a prepared new object.
     pub fn validate_create(&self, object: &Value, context: Context) -> Result<(), Status> {
         let errors = Walk::errors(object, |root| {
-            let meta = root.field("metadata");
-            metadata::validate(meta, self.namespaced, self.name_format);
-            meta.when(self.qualified_finalizers).check(metadata::validate_finalizer_domains);
+            self.validate_metadata(root, None);
             self.strategy.validate(root, context);
         });
         self.verdict(object, None, context, errors)
@@ -53,10 +51,7 @@ impl Resource {
     /// Checks a prepared change.
     pub fn validate_update(&self, object: &Value, old: &Value, context: Context) -> Result<(), Status> {
         let rules = |root: Field| {
-            let meta = root.field("metadata");
-            metadata::validate(meta, self.namespaced, names::path_segment);
-            metadata::validate_update(meta, old.at("metadata"));
-            meta.when(self.qualified_finalizers).check(metadata::validate_finalizer_domains);
+            self.validate_metadata(root, Some(old));
             match context.subresource {
                 "" | "scale" => self.strategy.validate_update(root, old, context),
                 _ => self.strategy.validate_subresource(root, old, context),
@@ -69,6 +64,20 @@ impl Resource {
             }
         };
         self.verdict(object, Some(old), context, Walk::ratcheted_errors((object, rules), (old, old_rules)))
+    }
+
+    /// The faults in the metadata alone. `old` is `None` on create.
+    pub fn metadata_errors(&self, object: &Value, old: Option<&Value>) -> FieldErrors {
+        Walk::errors(object, |root| self.validate_metadata(root, old))
+    }
+
+    fn validate_metadata(&self, root: Field, old: Option<&Value>) {
+        let meta = root.field("metadata");
+        metadata::validate(meta, self.namespaced, if old.is_some() { names::path_segment } else { self.name_format });
+        if let Some(old) = old {
+            metadata::validate_update(meta, old.at("metadata"));
+        }
+        meta.when(self.qualified_finalizers).check(metadata::validate_finalizer_domains);
     }
 
     /// The warnings for a valid object.

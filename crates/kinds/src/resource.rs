@@ -2,7 +2,7 @@
 
 use keelson_primitives::names::{self, Faults};
 
-use crate::{Column, Scalable, Strategy};
+use crate::{Column, Context, Field, Scalable, Strategy};
 
 const ALL_VERBS: &[&str] = &["create", "delete", "deletecollection", "get", "list", "patch", "update", "watch"];
 const EDIT_VERBS: &[&str] = &["get", "patch", "update"];
@@ -57,7 +57,7 @@ pub struct Resource {
     /// The columns of its table.
     pub columns: &'static [Column],
     /// How the `scale` subresource maps onto an object.
-    pub scale: Option<Scalable>,
+    pub scale: Option<Scalable<'static>>,
     /// The rules that are code.
     pub strategy: &'static dyn Strategy,
 }
@@ -99,6 +99,19 @@ impl Resource {
         }
     }
 
+    /// What holds for a version of a custom resource, whose names and schema only its definition knows.
+    pub fn custom(namespaced: bool, has_status: bool, has_scale: bool) -> Self {
+        const SUBRESOURCES: &[Subresource] = &[Subresource::STATUS, Subresource::SCALE];
+        Self {
+            namespaced,
+            verbs: &["delete", "deletecollection", "get", "list", "patch", "create", "update", "watch"],
+            subresources: &SUBRESOURCES[usize::from(!has_status)..1 + usize::from(has_scale)],
+            allow_unconditional_update: false,
+            qualified_finalizers: false,
+            ..Self::new(("", ""), "", "", &DefinedElsewhere)
+        }
+    }
+
     /// The singular name.
     pub fn singular(&self) -> String {
         self.kind.to_ascii_lowercase()
@@ -127,6 +140,13 @@ impl Resource {
     pub fn subresource(&self, name: &str) -> Option<&'static Subresource> {
         self.subresources.iter().find(|subresource| subresource.name == name)
     }
+}
+
+/// The strategy of custom resources, whose rules are in their schema.
+struct DefinedElsewhere;
+
+impl Strategy for DefinedElsewhere {
+    fn validate(&self, _: Field, _: Context) {}
 }
 
 /// What deleting an object does to the objects that it owns.

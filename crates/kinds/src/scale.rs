@@ -7,18 +7,18 @@ use crate::validation::{Walk, metadata};
 
 /// Where an object keeps what a Scale shows, as dotted paths.
 #[derive(Clone, Copy, Debug)]
-pub struct Scalable {
+pub struct Scalable<'a> {
     /// The wanted number of replicas.
-    pub spec_replicas: &'static str,
+    pub spec_replicas: &'a str,
     /// The observed number of replicas.
-    pub status_replicas: &'static str,
-    /// The selector of its pods.
-    pub selector: &'static str,
+    pub status_replicas: &'a str,
+    /// The selector of its pods, which a custom resource holds as text. Empty if there is none.
+    pub selector: &'a str,
     /// Whether the selector is a plain map of labels rather than a `metav1.LabelSelector`.
     pub selector_is_map: bool,
 }
 
-impl Scalable {
+impl Scalable<'_> {
     /// The layout of the kinds in the `apps` group.
     pub const WORKLOAD: Self = Self {
         spec_replicas: "spec.replicas",
@@ -42,6 +42,9 @@ impl Scalable {
             scale.set_at("spec.replicas", object.int_at(self.spec_replicas));
         }
         let selector = match object.at(self.selector) {
+            _ if self.selector.is_empty() => String::new(),
+            Value::String(text) => text.clone(),
+            Value::Null => String::new(),
             labels if self.selector_is_map => Labels::from_json(labels).to_string(),
             selector => Selector::from_json(selector).unwrap_or_default().to_string(),
         };

@@ -59,8 +59,9 @@ impl<'a> Events<'a> {
             (Some(old), None) => (EventKind::Deleted, old),
         };
         let event = self.by_kind[kind as usize].get_or_insert_with(|| match kind {
-            EventKind::Deleted => Event::new(kind, Arc::new(object.restamped(self.change.revision))),
-            EventKind::Added | EventKind::Modified => Event::new(kind, object.clone()),
+            EventKind::Deleted => Event::new(kind, Arc::new(object.restamped(self.change.revision)), None),
+            EventKind::Added => Event::new(kind, object.clone(), None),
+            EventKind::Modified => Event::new(kind, object.clone(), self.change.old.clone()),
         });
         Some(event.clone())
     }
@@ -85,6 +86,10 @@ impl Audience {
         if filed.is_empty() {
             index.remove(value);
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.observers.is_empty() && self.watchers.iter().all(HashMap::is_empty)
     }
 
     pub fn close_watchers(&mut self) {

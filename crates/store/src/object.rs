@@ -6,6 +6,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use compact_str::ToCompactString;
@@ -89,7 +90,7 @@ impl Draft {
 
     pub(crate) fn finish(self, revision: Revision) -> Object {
         let json = splice(&self.json, self.revision_at..self.revision_at, revision);
-        Object { key: self.key, revision, json, revision_at: self.revision_at, header: self.header }
+        Object { key: self.key, revision, json, revision_at: self.revision_at, header: self.header, mark: 0.into() }
     }
 }
 
@@ -147,6 +148,7 @@ pub struct Object {
     pub(crate) json: Bytes,
     pub(crate) revision_at: usize,
     pub(crate) header: Header,
+    pub(crate) mark: AtomicU64,
 }
 
 impl Object {
@@ -217,10 +219,32 @@ impl Object {
         self.field(self.header.layout.indexed.as_deref()?)
     }
 
+    /// A number that readers may keep here, to remember what they have found out about these bytes. At first it is 0.
+    pub fn mark(&self) -> u64 {
+        self.mark.load(Ordering::Relaxed)
+    }
+
+    /// Sets the [`mark`](Self::mark).
+    pub fn set_mark(&self, mark: u64) {
+        self.mark.store(mark, Ordering::Relaxed);
+    }
+
+    /// An object of the same revision that holds `tree`, such as this one in another version. It is not stored.
+    pub fn showing(&self, tree: &Value) -> Self {
+        Draft::encode(TableId::MAX, &self.header.layout, tree).finish(self.revision)
+    }
+
     /// A copy that bears another revision, as the object of a deletion event does.
-    pub(crate) fn restamped(&self, revision: Revision) -> Self {
+    pub fn restamped(&self, revision: Revision) -> Self {
         let json = splice(&self.json, self.digits(), revision);
-        Self { key: self.key.clone(), revision, json, revision_at: self.revision_at, header: self.header.clone() }
+        Self {
+            key: self.key.clone(),
+            revision,
+            json,
+            revision_at: self.revision_at,
+            header: self.header.clone(),
+            mark: 0.into(),
+        }
     }
 
     fn digits(&self) -> Range<usize> {

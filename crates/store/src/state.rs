@@ -68,9 +68,14 @@ impl Table {
         for (key, Row { revision, json, revision_at }) in rows {
             live_bytes += json.len();
             let header = scanner.scan(&json);
-            objects.replace(None, Some(&Arc::new(Object { key, revision, json, revision_at, header })));
+            objects.replace(None, Some(&Arc::new(Object { key, revision, json, revision_at, header, mark: 0.into() })));
         }
         Self { layout, objects, live_bytes, history: VecDeque::new(), floor, pinned: VecDeque::new() }
+    }
+
+    /// Every handle, snapshot and object, also in history, holds the layout.
+    fn is_abandoned(&self) -> bool {
+        Arc::strong_count(&self.layout) == 1
     }
 
     pub fn last_change(&self) -> Revision {
@@ -101,7 +106,8 @@ pub(crate) struct State {
     pub tables: Vec<Table>,
     /// Rows from the disk whose collection has not been asked for yet, by whole key.
     unclaimed: BTreeMap<String, Row>,
-    opened_at: Revision,
+    /// A collection that has no table may have changed up to this revision.
+    forgotten_up_to: Revision,
     live_bytes: usize,
     /// For each change in any table's history, oldest first, its table.
     history_order: VecDeque<TableId>,
@@ -120,7 +126,7 @@ impl State {
             tables: Vec::new(),
             live_bytes: loaded.rows.values().map(|row| row.json.len()).sum(),
             unclaimed: loaded.rows,
-            opened_at: loaded.revision,
+            forgotten_up_to: loaded.revision,
             history_order: VecDeque::new(),
             history_bytes: 0,
             history_budget_bytes: HISTORY_BYTES,
@@ -129,14 +135,21 @@ impl State {
         }
     }
 
-    pub fn add_table(&mut self, layout: Layout) -> TableId {
+    /// Adds a table, in the place of an abandoned one if there is any, so that custom resources can come and go.
+    pub fn add_table(&mut self, layout: Layout, is_followed: impl Fn(TableId) -> bool) -> TableId {
+        let vacant = (0..self.tables.len()).find(|id| self.tables[*id].is_abandoned() && !is_followed(*id));
+        self.forgotten_up_to = self.forgotten_up_to.max(vacant.map_or(0, |id| self.tables[id].floor));
         let prefix = layout.prefix.clone();
         // A prefix ends in '/', and '0' is the next character.
         let end = format!("{}0", prefix.trim_end_matches('/'));
         let rows = self.unclaimed.extract_if(prefix.clone()..end, |_, _| true);
         let rows = rows.map(|(key, row)| (key[prefix.len()..].into(), row));
-        self.tables.push(Table::load(layout, rows, self.opened_at));
-        self.tables.len() - 1
+        let table = Table::load(layout, rows, self.forgotten_up_to);
+        match vacant {
+            Some(id) => self.tables[id] = table,
+            None => self.tables.push(table),
+        }
+        vacant.unwrap_or(self.tables.len() - 1)
     }
 
     /// Reads a table's headers anew. Its history has the old ones, and goes.

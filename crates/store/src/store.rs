@@ -90,9 +90,10 @@ impl Store {
     /// selectable fields, they are read again, and the collection's history and watches end.
     pub fn collection(&self, layout: Layout) -> Collection {
         let find = |state: &State| state.tables.iter().position(|table| table.layout.prefix == layout.prefix);
-        // In two statements: taking the read lock twice at once would deadlock with a waiting writer.
-        let known = find(&self.shared.state.read());
-        let known = known.map(|table| self.handle(table));
+        let known = {
+            let state = self.shared.state.read();
+            find(&state).map(|table| self.handle(&state, table))
+        };
         if let Some(known) = &known
             && *known.layout == layout
         {
@@ -105,8 +106,9 @@ impl Store {
         let mut state = self.shared.state.write();
         let table = match (find(&state), &writing) {
             (None, _) => {
-                audiences.tables.push(Audience::default());
-                state.add_table(layout)
+                let table = state.add_table(layout, |table| !audiences.tables[table].is_empty());
+                audiences.tables.resize_with(state.tables.len(), Audience::default);
+                table
             }
             (Some(table), Some(_)) => {
                 audiences.tables[table].close_watchers();
@@ -118,12 +120,11 @@ impl Store {
                 return self.collection(layout);
             }
         };
-        drop(state);
-        self.handle(table)
+        self.handle(&state, table)
     }
 
-    fn handle(&self, table: TableId) -> Collection {
-        let layout = self.shared.state.read().tables[table].layout.clone();
+    fn handle(&self, state: &State, table: TableId) -> Collection {
+        let layout = state.tables[table].layout.clone();
         Collection { shared: self.shared.clone(), table, layout }
     }
 

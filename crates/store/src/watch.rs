@@ -10,6 +10,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use compact_str::CompactString;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use crate::dispatch::Route;
 use crate::object::Key;
@@ -58,10 +59,15 @@ impl EventKind {
     }
 }
 
+type View = Arc<OnceCell<Arc<Object>>>;
+
 /// What all watchers that get the same event share.
 struct Payload {
     kind: EventKind,
     object: Arc<Object>,
+    previous: Option<Arc<Object>>,
+    /// The object as readers show it, by a number of their choice.
+    views: Mutex<Vec<(u64, View)>>,
     encodings: Mutex<Vec<(CompactString, Bytes)>>,
     /// The total that counts it, from when it was first queued.
     counted_in: OnceLock<Arc<AtomicUsize>>,
@@ -80,8 +86,15 @@ impl Drop for Payload {
 pub struct Event(Arc<Payload>);
 
 impl Event {
-    pub(crate) fn new(kind: EventKind, object: Arc<Object>) -> Self {
-        Self(Arc::new(Payload { kind, object, encodings: Mutex::default(), counted_in: OnceLock::new() }))
+    pub(crate) fn new(kind: EventKind, object: Arc<Object>, previous: Option<Arc<Object>>) -> Self {
+        Self(Arc::new(Payload {
+            kind,
+            object,
+            previous,
+            views: Mutex::default(),
+            encodings: Mutex::default(),
+            counted_in: OnceLock::new(),
+        }))
     }
 
     /// What happened.
@@ -92,6 +105,21 @@ impl Event {
     /// The new object or, for a deletion, the last one that matched, bearing the event's revision.
     pub fn object(&self) -> &Arc<Object> {
         &self.0.object
+    }
+
+    /// For a modification, the version that it replaced.
+    pub fn previous(&self) -> Option<&Arc<Object>> {
+        self.0.previous.as_ref()
+    }
+
+    /// Where the watchers that show the object in the same `view` share it, so that only one of them has to make it.
+    pub fn view(&self, view: u64) -> Arc<OnceCell<Arc<Object>>> {
+        let mut views = self.0.views.lock();
+        let at = views.iter().position(|(known, _)| *known == view).unwrap_or_else(|| {
+            views.push((view, Arc::default()));
+            views.len() - 1
+        });
+        views[at].1.clone()
     }
 
     /// This event in the form named `form`. The first watcher to ask runs `encode`, and the others share its result,
@@ -183,7 +211,7 @@ pub(crate) struct InitialState {
 impl InitialState {
     fn next_batch(&mut self, filter: &Filter) -> Batch {
         let objects = self.snapshot.select(filter, self.sent_up_to.as_deref());
-        let mut additions = objects.map(|object| Event::new(EventKind::Added, object.clone()));
+        let mut additions = objects.map(|object| Event::new(EventKind::Added, object.clone(), None));
         let (events, bytes) = take_batch(|| additions.next());
         self.sent_up_to = events.last().map(|event| event.object().key.clone());
         Batch { events, state_complete: (bytes < BATCH_BYTES).then_some(self.snapshot.revision) }

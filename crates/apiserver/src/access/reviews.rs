@@ -16,14 +16,14 @@ pub fn is_review(resource: &Resource) -> bool {
 
 pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let resource = &call.served.resource;
-    let question = Question::of_kind(call, &call.served.api_version, resource.kind)?;
+    let question = Question::of_kind(call, &call.served.api_version, &resource.kind)?;
     let mut review = question.read(body, |_| {}).await?;
     review.remove_at("metadata.uid");
     keelson_kinds::validate_review(resource, &review, call.context())?;
     question.admit(&review).await?;
 
     let spec = review.at("spec");
-    let status = match resource.kind {
+    let status = match &*resource.kind {
         "TokenReview" => token_status(call, spec).await?,
         "SelfSubjectAccessReview" => access_status(call, &call.user, spec).await,
         "SelfSubjectRulesReview" => {

@@ -1,5 +1,7 @@
 //! Sorts a request into one of a bounded number of series.
 
+use std::borrow::Cow;
+
 use http::Method;
 
 use crate::registry::Registry;
@@ -19,11 +21,11 @@ const METHODS: [&str; 7] = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OP
 
 /// What is known of a request before it is answered. A resource that does not exist reads as empty, as does
 /// any that a stranger asks for.
-#[derive(Clone, Copy, Default, Hash, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Default, Hash, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels {
-    pub group: &'static str,
-    pub resource: &'static str,
-    pub version: &'static str,
+    pub group: Cow<'static, str>,
+    pub resource: Cow<'static, str>,
+    pub version: Cow<'static, str>,
     pub subresource: &'static str,
     pub scope: &'static str,
     pub verb: &'static str,
@@ -40,13 +42,12 @@ impl Labels {
             return Self { verb, subresource: known.map_or("", |(_, label)| label), ..Self::default() };
         };
         let served = registry.find(target.group, target.version, target.resource);
-        let Some(served) = served.filter(|_| is_authenticated) else {
+        if !is_authenticated {
             return Self { verb, ..Self::default() };
-        };
-        let (resource, query) = (&served.resource, Query::parse(request.uri().query().unwrap_or_default()));
-        let subresource = resource.subresource(target.subresource).map_or("", |it| it.name);
+        }
+        let query = Query::parse(request.uri().query().unwrap_or_default());
         let verb = match target.verb(method, query.flag("watch")) {
-            _ if matches!(subresource, "attach" | "exec" | "log" | "portforward" | "proxy") => "CONNECT",
+            _ if matches!(target.subresource, "attach" | "exec" | "log" | "portforward" | "proxy") => "CONNECT",
             Some(Verb::Watch) => "WATCH",
             Some(Verb::List) => "LIST",
             Some(Verb::Patch) if media::content_type(request.headers()).starts_with("application/apply-patch") => {
@@ -54,6 +55,11 @@ impl Labels {
             }
             _ => verb,
         };
+        // An extension server may know the resource, and its watches are long-running all the same.
+        let Some(resource) = served.as_ref().map(|served| &served.resource) else {
+            return Self { verb, ..Self::default() };
+        };
+        let subresource = resource.subresource(target.subresource).map_or("", |it| it.name);
         let scope = match target {
             _ if !target.name.is_empty() || method == Method::POST => "resource",
             Target { namespace: "", .. } => "cluster",
@@ -63,8 +69,9 @@ impl Labels {
             .get("dryRun")
             .filter(|_| method != Method::GET)
             .map_or("", |value| if value == "All" { "All" } else { "invalid" });
-        let (group, version, is_deprecated) = (resource.group, resource.version, resource.deprecation.is_some());
-        Self { group, resource: resource.plural, version, subresource, scope, verb, dry_run, is_deprecated }
+        let (group, version, is_deprecated) =
+            (resource.group.clone(), resource.version.clone(), resource.deprecation.is_some());
+        Self { group, resource: resource.plural.clone(), version, subresource, scope, verb, dry_run, is_deprecated }
     }
 
     pub fn is_long_running(&self) -> bool {
@@ -83,16 +90,16 @@ impl Labels {
     }
 
     /// The values of the labels with these names.
-    pub fn pick(&self, names: &[&'static str]) -> Vec<(&'static str, &'static str)> {
+    pub fn pick(&self, names: &[&'static str]) -> Vec<(&'static str, &str)> {
         let value = |name: &str| match name {
             "component" if !self.resource.is_empty() || self.subresource.starts_with("api") => "apiserver",
             "dry_run" => self.dry_run,
-            "group" => self.group,
-            "resource" => self.resource,
+            "group" => &*self.group,
+            "resource" => &*self.resource,
             "scope" => self.scope,
             "subresource" => self.subresource,
             "verb" => self.verb,
-            "version" => self.version,
+            "version" => &*self.version,
             _ => "",
         };
         names.iter().map(|name| (*name, value(name))).collect()

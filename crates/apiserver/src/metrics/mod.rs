@@ -30,6 +30,9 @@ pub fn all(server: &Shared) -> String {
     let mut page = Page::default();
     server.requests.write(&mut page);
     server.flow.write_metrics(&mut page);
+    server.webhooks.metrics.write(&mut page);
+    server.policies.write_metrics(&mut page);
+    server.static_admission.write_metrics(&mut page);
     write_storage(server, &mut page);
     write_build(server, &mut page);
     process::write(&mut page);
@@ -51,22 +54,27 @@ pub async fn health_checks(server: &Shared) -> String {
 }
 
 fn write_storage(server: &Shared, page: &mut Page) {
-    let stored =
-        server.registry.all().iter().filter(|it| it.is_stored_version() && it.resource.verbs.contains(&"watch"));
+    let custom = server.registry.custom();
+    let stored = server
+        .registry
+        .all()
+        .iter()
+        .chain(&custom)
+        .filter(|it| it.is_stored_version() && it.resource.verbs.contains(&"watch"));
     let stored: BTreeMap<_, _> = stored.map(|served| (served.name.as_str(), served)).collect();
     page.family("apiserver_storage_objects", "gauge", "Stored objects, by resource with its group.");
     stored.iter().for_each(|(name, served)| page.sample(&[("resource", name)], served.collection.count()));
     page.family("apiserver_resource_objects", "gauge", "Stored objects, by group and resource.");
     for served in stored.values() {
         page.sample(
-            &[("group", served.resource.group), ("resource", served.resource.plural)],
+            &[("group", &served.resource.group), ("resource", &served.resource.plural)],
             served.collection.count(),
         );
     }
     page.family("apiserver_resource_size_estimate_bytes", "gauge", "The size of the stored objects as JSON.");
     for served in stored.values() {
         page.sample(
-            &[("group", served.resource.group), ("resource", served.resource.plural)],
+            &[("group", &served.resource.group), ("resource", &served.resource.plural)],
             served.collection.size(),
         );
     }

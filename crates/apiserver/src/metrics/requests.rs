@@ -1,5 +1,6 @@
 //! Counts, times and sizes of requests and of watch events.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,12 +9,11 @@ use std::time::Instant;
 
 use http_body::Body as _;
 use http_body_util::BodyExt;
-use keelson_kinds::Resource;
 use keelson_metrics::{Histogram, Page};
 use parking_lot::Mutex;
 
 use super::labels::Labels;
-use crate::registry::Registry;
+use crate::registry::{Named, Registry};
 use crate::wire::body::{RequestBody, Response};
 
 #[rustfmt::skip]
@@ -35,7 +35,7 @@ const BODY_BYTES: [f64; 31] = {
 const LABELS: &[&str] = &["component", "group", "resource", "scope", "subresource", "verb", "version"];
 const WITH_DRY_RUN: &[&str] = &["component", "dry_run", "group", "resource", "scope", "subresource", "verb", "version"];
 
-type Pairs = Vec<(&'static str, &'static str)>;
+type Pairs<'a> = Vec<(&'static str, &'a str)>;
 
 /// The requests that have the same labels.
 #[derive(Clone)]
@@ -59,7 +59,7 @@ impl Default for Series {
 pub struct Requests {
     series: Mutex<HashMap<Labels, Arc<Mutex<Series>>>>,
     /// By group, resource and version.
-    events: Mutex<BTreeMap<[&'static str; 3], WatchEvents>>,
+    events: Mutex<BTreeMap<[Cow<'static, str>; 3], WatchEvents>>,
 }
 
 /// The sizes of the events that one resource's watchers were sent.
@@ -129,30 +129,39 @@ impl Requests {
         is_authenticated: bool,
     ) -> Arc<Measurement> {
         let labels = Labels::of(registry, request, is_authenticated);
-        let series = self.series.lock().entry(labels).or_default().clone();
+        let series = self.series.lock().entry(labels.clone()).or_default().clone();
         series.lock().running += 1;
         let (started, body_bytes) = (Instant::now(), request.body().announced_size());
         Arc::new(Measurement { labels, series, started, body_bytes, code: 0.into(), response_bytes: 0.into() })
     }
 
-    pub fn watch_events(&self, resource: &Resource) -> WatchEvents {
+    pub fn watch_events(&self, resource: &Named) -> WatchEvents {
         let new = || WatchEvents(Arc::new(Mutex::new(Histogram::new(&EVENT_BYTES))));
-        self.events.lock().entry([resource.group, resource.plural, resource.version]).or_insert_with(new).clone()
+        let key = [&resource.group, &resource.plural, &resource.version].map(Clone::clone);
+        self.events.lock().entry(key).or_insert_with(new).clone()
+    }
+
+    /// Drops the series of a resource that is no longer served.
+    pub fn forget(&self, group: &str, plural: &str) {
+        self.series.lock().retain(|labels, _| labels.group != group || labels.resource != plural);
+        self.events.lock().retain(|key, _| key[0] != group || key[1] != plural);
     }
 
     pub(super) fn write(&self, page: &mut Page) {
-        let shared: Vec<_> = self.series.lock().iter().map(|(labels, series)| (*labels, series.clone())).collect();
+        let shared: Vec<_> =
+            self.series.lock().iter().map(|(labels, series)| (labels.clone(), series.clone())).collect();
         let all: BTreeMap<_, _> = shared.into_iter().map(|(labels, series)| (labels, series.lock().clone())).collect();
         write_counts(&all, page);
         write_histograms(&all, page);
 
         let events = self.events.lock().clone();
-        let labels =
-            |[group, resource, version]: [_; 3]| [("group", group), ("resource", resource), ("version", version)];
+        fn labels<'a>([group, resource, version]: &'a [Cow<'_, str>; 3]) -> [(&'static str, &'a str); 3] {
+            [("group", group), ("resource", resource), ("version", version)]
+        }
         page.family("apiserver_watch_events_total", "counter", "Events sent to watchers.");
-        events.iter().for_each(|(key, sizes)| page.sample(&labels(*key), sizes.0.lock().count()));
+        events.iter().for_each(|(key, sizes)| page.sample(&labels(key), sizes.0.lock().count()));
         page.family("apiserver_watch_events_sizes", "histogram", "Bytes in an event sent to a watcher.");
-        events.iter().for_each(|(key, sizes)| page.histogram(&labels(*key), &sizes.0.lock().clone()));
+        events.iter().for_each(|(key, sizes)| page.histogram(&labels(key), &sizes.0.lock().clone()));
     }
 }
 
@@ -184,7 +193,7 @@ fn write_counts(all: &BTreeMap<Labels, Series>, page: &mut Page) {
 }
 
 fn write_histograms(all: &BTreeMap<Labels, Series>, page: &mut Page) {
-    let mut write = |name, help, histogram: fn(&Series) -> &Histogram, pick: fn(&Labels) -> Option<Pairs>| {
+    let mut write = |name, help, histogram: fn(&Series) -> &Histogram, pick: fn(&Labels) -> Option<Pairs<'_>>| {
         let mut merged = BTreeMap::<_, Histogram>::new();
         for (labels, series) in all.iter().filter_map(|(labels, series)| Some((pick(labels)?, histogram(series)))) {
             merged.entry(labels).and_modify(|sum| sum.absorb(series)).or_insert_with(|| series.clone());
@@ -209,6 +218,6 @@ fn write_histograms(all: &BTreeMap<Labels, Series>, page: &mut Page) {
         "apiserver_request_body_size_bytes",
         "Bytes that a write announced for its body.",
         |it| &it.body_bytes,
-        |it| Some(vec![("group", it.group), ("resource", it.resource), ("verb", it.body_verb()?)]),
+        |it| Some(vec![("group", &it.group), ("resource", &it.resource), ("verb", it.body_verb()?)]),
     );
 }

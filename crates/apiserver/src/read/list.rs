@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::{ListOptions, Renderer, reach, unavailable_revision};
 use crate::call::Call;
+use crate::custom::Custom;
 use crate::wire::body::Response;
 
 /// The objects of one response, which are shared with the store, and the list's `metadata`.
@@ -58,7 +59,18 @@ pub async fn select_page(call: &Call<'_>, options: &ListOptions<'_>) -> Result<P
     let snapshot = snapshot(call, options, cursor.as_ref()).await?;
     let filter = &options.filter;
     let mut selected = snapshot.select(filter, cursor.as_ref().map(|cursor| cursor.after.as_str())).peekable();
-    let objects: Vec<_> = selected.by_ref().take(options.limit.unwrap_or(usize::MAX)).cloned().collect();
+    let limit = options.limit.unwrap_or(usize::MAX);
+    let mut objects: Vec<_> = selected.by_ref().take(limit).cloned().collect();
+    if let Some(custom) = &call.served.custom {
+        let mut candidates = std::mem::take(&mut objects);
+        while !candidates.is_empty() {
+            Box::pin(custom.present(&mut candidates)).await?;
+            candidates
+                .retain(|shown| options.shown_fields.as_ref().is_none_or(|fields| Custom::selects(fields, shown)));
+            objects.append(&mut candidates);
+            candidates.extend(selected.by_ref().take(limit - objects.len()).cloned());
+        }
+    }
 
     let mut metadata = json!({"resourceVersion": snapshot.revision().to_string()});
     if let Some(shard) = &options.shard {

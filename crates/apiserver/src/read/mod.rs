@@ -1,6 +1,7 @@
 //! Get, list and watch, all from memory.
 
 mod component_status;
+mod custom_events;
 mod list;
 mod options;
 mod render;
@@ -19,7 +20,7 @@ use crate::wire::body::Response;
 pub use component_status::component_statuses;
 pub use list::{list, select_page};
 pub use options::{ListOptions, parse_revision};
-pub use render::{Item, Renderer, object_response};
+pub use render::{Item, Renderer, object_response, respond};
 pub use watch::watch;
 
 /// How long a read waits for a revision that the store has not reached.
@@ -27,7 +28,7 @@ const CATCH_UP_DEADLINE: Duration = Duration::from_secs(3);
 
 pub async fn get(call: &Call<'_>) -> Result<Response, Status> {
     reach(&call.server.store, parse_revision(call.query.text("resourceVersion"))?).await?;
-    object_response(call, StatusCode::OK, Item::Stored(call.stored()?))
+    respond(call, StatusCode::OK, Item::Stored(call.stored()?)).await
 }
 
 /// Waits until reads reflect at least `revision`.

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelson_kinds::Resource;
 use keelson_primitives::{FieldErrors, FieldSelector, Selector, Status};
 use keelson_store::{Filter, Revision};
 
 use super::shard::Shard;
 use crate::call::Call;
+use crate::registry::Served;
 use crate::wire::query::Query;
 
 const MATCH: &str = "resourceVersionMatch";
@@ -17,6 +17,8 @@ const INITIAL_EVENTS: &str = "sendInitialEvents";
 /// Checked options.
 pub struct ListOptions<'a> {
     pub filter: Filter,
+    /// What is asked of a custom resource's own fields. The store cannot tell, since they may be defaulted or converted.
+    pub shown_fields: Option<FieldSelector>,
     /// The shard that `filter` is limited to, as a list echoes it.
     pub shard: Option<String>,
     /// `None` for an absent resourceVersion and for `0`.
@@ -39,6 +41,7 @@ impl<'a> ListOptions<'a> {
             filter.also = Some(Arc::new(move |object| shard.contains(object)));
             spelling
         });
+        let shown_fields = call.served.custom.as_ref().and_then(|_| take_own_fields(&mut filter));
         super::wide_selector::arrange(&mut filter);
         let limit = query.integer("limit")?.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
         let timeout_seconds = query.integer("timeoutSeconds")?.filter(|seconds| *seconds != 0);
@@ -51,6 +54,7 @@ impl<'a> ListOptions<'a> {
         }
         Ok(Self {
             filter,
+            shown_fields,
             shard,
             revision,
             // Before there was a parameter for it, a limit asked for the exact version.
@@ -80,7 +84,7 @@ fn filter(call: &Call<'_>) -> Result<Filter, Status> {
     let malformed = |error: keelson_primitives::SelectorError| Status::bad_request(error.to_string());
     let labels = Selector::parse(call.query.text("labelSelector")).map_err(malformed)?;
     let mut fields = FieldSelector::parse(call.query.text("fieldSelector")).map_err(malformed)?;
-    if let Some(term) = fields.requirements.iter().find(|term| !is_selectable(&call.served.resource, &term.field)) {
+    if let Some(term) = fields.requirements.iter().find(|term| !is_selectable(call.served, &term.field)) {
         return Err(Status::bad_request(format!("field label not supported: {}", term.field)));
     }
     if !call.target.name.is_empty() {
@@ -110,11 +114,17 @@ fn shard(call: &Call<'_>) -> Result<Option<Shard>, Status> {
     }
 }
 
-fn is_selectable(resource: &Resource, field: &str) -> bool {
+fn take_own_fields(filter: &mut Filter) -> Option<FieldSelector> {
+    let terms = filter.fields.as_mut()?.requirements.extract_if(.., |term| !term.field.starts_with("metadata."));
+    Some(FieldSelector { requirements: terms.collect() }).filter(|own| !own.is_empty())
+}
+
+fn is_selectable(Served { resource, custom, .. }: &Served, field: &str) -> bool {
     match field {
         "metadata.name" => true,
         // Upstream's fallback, for kinds with no fields of their own, takes it at cluster scope too.
-        "metadata.namespace" => resource.namespaced || resource.selectable_fields.is_empty(),
+        "metadata.namespace" => resource.namespaced || (custom.is_none() && resource.selectable_fields.is_empty()),
+        _ if custom.as_ref().is_some_and(|custom| custom.is_selectable(field)) => true,
         _ => resource.selectable_fields.iter().any(|selectable| selectable.name == field),
     }
 }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::list::Page;
 use crate::call::Call;
+use crate::custom::Custom;
 use crate::registry::Served;
 use crate::wire::body::{self, CHUNK_BYTES, Response};
 use crate::wire::encode;
@@ -50,12 +51,30 @@ enum RowObject {
     Whole,
 }
 
+/// As [`object_response`], for an object that may be of a custom resource.
+pub async fn respond(call: &Call<'_>, code: StatusCode, item: Item) -> Result<Response, Status> {
+    let Some(custom) = &call.served.custom else { return object_response(call, code, item) };
+    let shown = match item {
+        Item::Stored(mut object) => {
+            Box::pin(custom.present(std::slice::from_mut(&mut object))).await?;
+            Item::Stored(object)
+        }
+        Item::Tree(tree) => Item::Tree(Box::pin(custom.show(tree)).await?),
+    };
+    object_response(call, code, shown)
+}
+
 /// The response that shows one object, or its Scale if that is what the URL names.
 pub fn object_response(call: &Call<'_>, code: StatusCode, item: Item) -> Result<Response, Status> {
     let encoding = call.accepted.encoding;
-    let bytes = match call.served.resource.scale.filter(|_| call.target.subresource == "scale") {
+    let bytes = match call.served.scalable().filter(|_| call.target.subresource == "scale") {
         Some(scalable) => {
-            let scale = scalable.read(&call.served.to_served(item.into_tree()));
+            let object = call.served.to_served(item.into_tree());
+            if call.served.custom.is_some() && !object.has(scalable.spec_replicas) {
+                let path = scalable.spec_replicas;
+                return Err(Status::internal(format!("the spec replicas field \".{path}\" does not exist")));
+            }
+            let scale = scalable.read(&object);
             encode::tree(
                 encoding,
                 &if call.accepted.view == View::Table {
@@ -120,7 +139,8 @@ impl Renderer {
 
     /// Renderers of one collection that have the same name give the same bytes.
     pub fn name(&self) -> String {
-        format!("{} {:?} {:?}", self.served.api_version, self.accepted, self.row_object)
+        let stamp = self.served.custom.as_ref().map_or(0, Custom::stamp);
+        format!("{} {stamp} {:?} {:?}", self.served.api_version, self.accepted, self.row_object)
     }
 
     /// One object by itself. A table lists its columns only if `with_columns`.
@@ -213,15 +233,22 @@ impl Renderer {
     }
 
     /// A list or table without its items.
-    fn list_head(&self, metadata: Value, with_columns: bool) -> Value {
-        let resource = &self.served.resource;
+    fn list_head(&self, mut metadata: Value, with_columns: bool) -> Value {
+        let Served { resource, custom, .. } = &*self.served;
         let mut head = match self.accepted.view {
-            View::Object => json!({"kind": format!("{}List", resource.kind), "apiVersion": self.served.api_version}),
+            View::Object => {
+                if custom.is_some() && !metadata.has("continue") {
+                    metadata.set_at("continue", "");
+                }
+                json!({"kind": self.served.list_kind(), "apiVersion": self.served.api_version})
+            }
             View::Metadata | View::MetadataList => {
                 json!({"kind": "PartialObjectMetadataList", "apiVersion": self.accepted.meta_version()})
             }
             View::Table => {
-                let columns = with_columns.then(|| resource.column_definitions());
+                let columns = with_columns.then(|| {
+                    custom.as_ref().map_or_else(|| resource.column_definitions(), |it| it.columns().definitions())
+                });
                 json!({"kind": "Table", "apiVersion": self.accepted.meta_version(), "columnDefinitions": columns})
             }
         };
@@ -242,6 +269,8 @@ impl Renderer {
 
     fn list_item(&self, object: Value) -> Value {
         match self.accepted.view {
+            // Clients have no type to tell them what the items of a custom list are.
+            View::Object if self.served.custom.is_some() => object,
             View::Object => {
                 let mut item = self.served.to_served(object);
                 item.remove_at("kind");
@@ -260,7 +289,10 @@ impl Renderer {
     }
 
     fn row(&self, object: Value) -> Value {
-        let mut row = self.served.resource.table_row(&object, Timestamp::now());
+        let mut row = match &self.served.custom {
+            Some(custom) => custom.columns().row(&object, Timestamp::now()),
+            None => self.served.resource.table_row(&object, Timestamp::now()),
+        };
         let shown = match self.row_object {
             RowObject::Nothing => Value::Null,
             RowObject::Metadata => self.metadata_only(object),
@@ -305,6 +337,9 @@ impl JsonList {
 
     fn write_item(&self, object: &Object, chunk: &mut Vec<u8>) -> Result<(), Status> {
         let pieces: [&[u8]; 3] = match self.renderer.accepted.view {
+            View::Object if self.renderer.copies_json() && self.renderer.served.custom.is_some() => {
+                [b"", object.json(), b""]
+            }
             View::Object if self.renderer.copies_json() => [b"{", object.after_type(), b""],
             View::MetadataList if self.renderer.copies_json() => [METADATA_HEAD, raw_metadata(object)?, b"}"],
             _ => {

@@ -7,13 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream;
 use http::StatusCode;
-use keelson_primitives::{JsonExt, Status};
+use keelson_primitives::{FieldSelector, JsonExt, Status};
 use keelson_schema::protobuf;
 use keelson_store::{Batch, Event, Revision, Start, Watch};
 use serde_json::json;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
+use super::custom_events::{self, Seen};
 use super::{Item, ListOptions, Renderer, reach, unavailable_revision};
 use crate::call::Call;
 use crate::metrics::WatchEvents;
@@ -55,8 +56,10 @@ pub async fn watch(call: &Call<'_>) -> Result<Response, Status> {
         owes_columns: renderer.accepted.view == View::Table,
         renderer,
         bookmarks: options.bookmarks,
+        shown_fields: options.shown_fields.clone(),
         deadline,
-        ended: false,
+        // Its watches may have been closed just before this one began.
+        ended: call.served.custom.as_ref().is_some_and(|custom| custom.definition.is_retired()),
         alarm: Box::pin(sleep_until(deadline)),
         stopping: Box::pin(call.server.stopping.child_token().cancelled_owned()),
     };
@@ -89,6 +92,7 @@ struct Events {
     /// A table's columns are sent with the first event only.
     owes_columns: bool,
     bookmarks: bool,
+    shown_fields: Option<FieldSelector>,
     deadline: Instant,
     ended: bool,
     /// Rings for the next bookmark, or at the deadline.
@@ -117,7 +121,7 @@ impl Events {
                     }
                 }
                 batch = self.watch.next() => match batch {
-                    Ok(batch) => self.write_batch(&mut chunk, &batch)?,
+                    Ok(batch) => self.write_batch(&mut chunk, &batch).await?,
                     Err(reason) => {
                         tracing::debug!("a watch of {} ended: {reason}", self.renderer.served.name);
                         self.ended = true;
@@ -128,24 +132,41 @@ impl Events {
         Ok((!chunk.is_empty()).then(|| chunk.into()))
     }
 
-    fn write_batch(&mut self, chunk: &mut Vec<u8>, batch: &Batch) -> Result<(), Status> {
+    async fn write_batch(&mut self, chunk: &mut Vec<u8>, batch: &Batch) -> Result<(), Status> {
         const FRAME_BYTES: usize = 32;
         chunk.reserve(batch.events.iter().map(|event| event.object().json().len() + FRAME_BYTES).sum());
-        batch.events.iter().try_for_each(|event| self.write_event(chunk, event))?;
+        if let Some(custom) = &self.renderer.served.custom {
+            match Box::pin(custom_events::seen(custom, self.shown_fields.as_ref(), &batch.events)).await {
+                Ok(seen) => {
+                    let mut sent = batch.events.iter().zip(seen).filter_map(|(event, seen)| Some((event, seen?)));
+                    sent.try_for_each(|(event, seen)| self.write_event(chunk, event, seen))?;
+                }
+                Err(status) => {
+                    let encoding = self.renderer.accepted.encoding;
+                    write_frame(chunk, encoding, "ERROR", &encode::status_bytes(encoding, &status)?);
+                    self.ended = true;
+                    return Ok(());
+                }
+            }
+        } else {
+            for event in &batch.events {
+                self.write_event(chunk, event, Seen { kind: event.kind(), object: event.object().clone() })?;
+            }
+        }
         match batch.state_complete {
             Some(revision) if self.bookmarks => self.write_bookmark(chunk, revision, true),
             _ => Ok(()),
         }
     }
 
-    fn write_event(&mut self, chunk: &mut Vec<u8>, event: &Event) -> Result<(), Status> {
-        let (encoding, kind) = (self.renderer.accepted.encoding, event.kind().as_str());
+    fn write_event(&mut self, chunk: &mut Vec<u8>, event: &Event, seen: Seen) -> Result<(), Status> {
+        let (encoding, kind) = (self.renderer.accepted.encoding, seen.kind.as_str());
         let start = chunk.len();
-        let render = |with_columns| self.renderer.object(Item::Stored(event.object().clone()), with_columns);
+        let render = |with_columns| self.renderer.object(Item::Stored(seen.object.clone()), with_columns);
         if self.renderer.is_verbatim() {
-            write_frame(chunk, encoding, kind, event.object().json());
-        } else if self.owes_columns {
-            write_frame(chunk, encoding, kind, &render(true)?);
+            write_frame(chunk, encoding, kind, seen.object.json());
+        } else if self.owes_columns || seen.kind != event.kind() {
+            write_frame(chunk, encoding, kind, &render(self.owes_columns)?);
             self.owes_columns = false;
         } else {
             write_frame(chunk, encoding, kind, &event.encoded(&self.form, || render(false))?);
@@ -162,7 +183,9 @@ impl Events {
             object.set_at("metadata.annotations", json!({"k8s.io/initial-events-end": "true"}));
         }
         // Clients that decode into types expect the fields that are never omitted.
-        keelson_schema::normalize(served.ty()?, &mut object).map_err(Status::internal)?;
+        if served.custom.is_none() {
+            keelson_schema::normalize(served.ty()?, &mut object).map_err(Status::internal)?;
+        }
         let object = self.renderer.object(Item::Tree(served.to_storage(object)), self.owes_columns)?;
         write_frame(chunk, self.renderer.accepted.encoding, "BOOKMARK", &object);
         Ok(())

@@ -60,17 +60,17 @@ pub struct Accepted {
 impl Accepted {
     /// The client's most preferred representation among those that exist.
     pub fn negotiate(headers: &HeaderMap) -> Result<Self, Status> {
-        Self::negotiate_for(headers, true)
+        Self::negotiate_among(headers, |_| true)
     }
 
-    /// The same, for an endpoint that may have no table.
-    pub fn negotiate_for(headers: &HeaderMap, has_table: bool) -> Result<Self, Status> {
+    /// The same, for an endpoint that lacks some.
+    pub fn negotiate_among(headers: &HeaderMap, exists: impl Fn(&Self) -> bool) -> Result<Self, Status> {
         let accept = header(headers, ACCEPT);
         if accept.trim().is_empty() {
             return Ok(Self::default());
         }
         let ranges = MediaRange::preferred(accept);
-        ranges.iter().filter_map(Self::within).find(|it| has_table || it.view != View::Table).ok_or_else(|| {
+        ranges.iter().filter_map(Self::within).find(exists).ok_or_else(|| {
             let known_encoding = ranges.iter().any(|range| range.encoding().is_some());
             let status = Status::from_code(406, format!("only the following media types are accepted: {SUPPORTED}"));
             if known_encoding { status } else { status.about("", "") }

@@ -21,9 +21,9 @@ pub async fn bind(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let name = binding.name().to_owned();
 
     let admission = call.admission(Operation::Create, &name, None, options.dry_run);
-    call.server.admission.mutate(&admission, &mut binding).await?;
+    call.mutate(&admission, &mut binding, &|binding| expected.restore(call, binding)).await?;
     keelson_kinds::validate_binding(&binding)?;
-    call.server.admission.validate(&admission, &binding).await?;
+    call.validate(&admission, &binding).await?;
 
     let given = |path| binding.at(path).as_str().map(str::to_owned);
     let preconditions =

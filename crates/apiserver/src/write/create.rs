@@ -12,7 +12,7 @@ use super::options::WriteOptions;
 use super::quota::charge;
 use super::subject::{Subject, place};
 use crate::call::Call;
-use crate::read::{Item, object_response};
+use crate::read::{Item, respond};
 use crate::wire::body::Response;
 
 pub const SERVER_OWNED: [&str; 5] =
@@ -31,7 +31,7 @@ pub async fn create(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
         subject.settle(&mut object)?;
         insert(&subject, object, body).await
     };
-    object_response(call, StatusCode::CREATED, until_won(call, attempt).await?)
+    respond(call, StatusCode::CREATED, until_won(call, attempt).await?).await
 }
 
 /// Gives a new object its uid and time of creation.
@@ -47,6 +47,7 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value, body: &[u8]) -> Re
     // Read before admission looks at it and checked in the commit, so that nothing enters a namespace being emptied.
     let namespaces = &call.server.registry.builtin("namespaces").collection;
     let home = namespaces.get("", namespace);
+    let definition = served.custom.as_ref().map(|custom| custom.admit_new(call, object.name())).transpose()?;
 
     object.ensure_object("metadata").retain(|key, _| !SERVER_OWNED.contains(&key.as_str()));
     subject.mutate(&mut object, None).await?;
@@ -60,11 +61,17 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value, body: &[u8]) -> Re
     let reservation = subject.allocate(&mut object, None)?;
     subject.defer_inherited_labels(&mut object);
     super::requester::record(call, &mut object);
-    resource.prepare_create(&mut object, call.context());
-    resource.validate_create(&object, call.context())?;
-    call.warn(resource.warnings(&object, None, call.context()));
-    resource.canonicalize(&mut object);
+    if let Some(custom) = &served.custom {
+        custom.prepare_create(&mut object);
+        custom.validate(call, &object, None)?;
+    } else {
+        resource.prepare_create(&mut object, call.context());
+        resource.validate_create(&object, call.context())?;
+        call.warn(resource.warnings(&object, None, call.context()));
+        resource.canonicalize(&mut object);
+    }
     subject.admit(&object, None).await?;
+    let converted = subject.convert_early(&object).await?;
     let (charges, _turn) = charge(subject, &object, None).await?;
 
     if let Some(existing) = collection.get(namespace, object.name()) {
@@ -74,7 +81,7 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value, body: &[u8]) -> Re
             _ => Failure::Lost,
         });
     }
-    let object = served.to_storage(object);
+    let object = converted.unwrap_or_else(|| served.to_storage(object));
     if subject.options.dry_run {
         return Ok(Item::Tree(object));
     }
@@ -83,6 +90,7 @@ pub async fn insert(subject: &Subject<'_>, mut object: Value, body: &[u8]) -> Re
     }
     let mut ops = vec![Op::create(subject.draft(&object, &subject.spellings(body).unwrap_or_default()))];
     ops.extend(home.map(|home| namespaces.check(&home)));
+    ops.extend(definition);
     ops.extend(charges);
     ops.extend(companions(call, Some(&object), None));
     drop(object);

@@ -6,7 +6,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use http::StatusCode;
 use keelson_admission::Operation;
 use keelson_primitives::Status;
-use keelson_primitives::time::Timestamp;
+use keelson_primitives::time::{self, Timestamp};
 use keelson_store::Object;
 use serde_json::Value;
 
@@ -14,7 +14,8 @@ use super::commit::{Failure, commit, companions, until_won};
 use super::delete_options::DeleteOptions;
 use super::deletion::{Verdict, decide};
 use crate::call::Call;
-use crate::read::{Item, ListOptions, Renderer, object_response, select_page};
+use crate::custom;
+use crate::read::{Item, ListOptions, Renderer, respond, select_page};
 use crate::wire::body::Response;
 use crate::wire::encode;
 
@@ -32,7 +33,7 @@ pub async fn delete(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     if verdict == Verdict::Keep || call.served.resource.returns_deleted_object {
         let code =
             if verdict == Verdict::Keep && options.legacy_cascade { StatusCode::ACCEPTED } else { StatusCode::OK };
-        return object_response(call, code, item);
+        return respond(call, code, item).await;
     }
     let mut status = Status::success(0).about(&call.served.name, stored.name());
     status.details_mut().uid = stored.uid().to_owned();
@@ -78,10 +79,23 @@ async fn delete_one(
         return Err(Status::forbidden(&served.name, stored.name(), why).into());
     }
     options.preconditions.check(&served.resource.qualified_kind(), stored)?;
-    let mut object = served.read(stored);
-    call.admit_without_object(call.admission(Operation::Delete, stored.name(), Some(&object), options.dry_run)).await?;
+    let mut object = served.load(stored).await?;
+    call.admit_deletion(
+        &call.admission(Operation::Delete, stored.name(), Some(&object), options.dry_run),
+        &options.sent,
+    )
+    .await?;
 
-    let verdict = decide(&served.resource, &mut object, options.policy, options.grace_period_seconds, Timestamp::now());
+    if served.custom.is_some() {
+        // Only metadata changes, which is not worth another conversion.
+        object = stored.to_value();
+    }
+    let verdict = if served.name == custom::DEFINITIONS && !stored.is_terminating() {
+        custom::begin_deletion(&mut object, &time::now());
+        Verdict::Keep
+    } else {
+        decide(&served.resource, &mut object, options.policy, options.grace_period_seconds, Timestamp::now())
+    };
     let object = served.to_storage(object);
     let written = match verdict {
         _ if options.dry_run => return Ok((verdict, Item::Tree(object))),

@@ -2,8 +2,8 @@
 
 use keelson_primitives::{FieldErrors, Status};
 use keelson_store::Object;
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::decode::parse;
 use super::options::is_dry_run;
@@ -13,7 +13,7 @@ use crate::wire::media::Encoding;
 const POLICIES: [&str; 3] = ["Foreground", "Background", "Orphan"];
 
 /// The identity that an object must still have.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Preconditions {
     pub uid: Option<String>,
@@ -41,7 +41,7 @@ impl Preconditions {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Sent {
     kind: Option<String>,
@@ -50,6 +50,14 @@ struct Sent {
     orphan_dependents: Option<bool>,
     propagation_policy: Option<String>,
     dry_run: Option<Vec<String>>,
+}
+
+/// Leaves out what was not given.
+fn without_blanks(value: &mut Value) {
+    if let Value::Object(members) = value {
+        members.values_mut().for_each(without_blanks);
+        members.retain(|_, member| !member.is_null() && *member != json!({}) && *member != json!([]));
+    }
 }
 
 impl Sent {
@@ -99,6 +107,8 @@ pub struct DeleteOptions {
     /// The policy came from the deprecated `orphanDependents: false`, whose clients expect a 202.
     pub legacy_cascade: bool,
     pub dry_run: bool,
+    /// What the client sent, for admission.
+    pub sent: Value,
 }
 
 impl DeleteOptions {
@@ -128,6 +138,9 @@ impl DeleteOptions {
             }
         }
         let dry_run: Vec<_> = sent.dry_run.iter().flatten().map(String::as_str).chain(in_query).collect();
+        let mut as_sent = json!(sent);
+        as_sent["dryRun"] = json!(dry_run);
+        without_blanks(&mut as_sent);
         let dry_run = is_dry_run(&dry_run, &mut errors);
         errors.into_result().map_err(|errors| Status::invalid("DeleteOptions.meta.k8s.io", "", errors))?;
 
@@ -144,6 +157,7 @@ impl DeleteOptions {
             policy,
             legacy_cascade: sent.orphan_dependents == Some(false),
             dry_run,
+            sent: as_sent,
         })
     }
 }

@@ -22,19 +22,19 @@ const KIND: &str = "Eviction";
 
 pub async fn evict(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let options = WriteOptions::parse(call, "CreateOptions", FieldErrors::new())?;
-    let mut eviction = decode(call, body, &options)?;
-    let mut deletion = DeleteOptions::embedded(eviction.at("deleteOptions"))?;
-    deletion.dry_run |= options.dry_run;
+    let expected = Expected { api_version: VERSION, kind: KIND, ty: builtin_type(VERSION, KIND)? };
+    let mut eviction = decode(call, expected, body, &options)?;
+    let dry_run = options.dry_run || DeleteOptions::embedded(eviction.at("deleteOptions"))?.dry_run;
 
-    let admission = call.admission(Operation::Create, call.target.name, None, deletion.dry_run);
-    call.server.admission.mutate(&admission, &mut eviction).await?;
-    call.server.admission.validate(&admission, &eviction).await?;
+    let admission = call.admission(Operation::Create, call.target.name, None, dry_run);
+    call.mutate(&admission, &mut eviction, &|eviction| expected.restore(call, eviction)).await?;
+    call.validate(&admission, &eviction).await?;
+    let deletion = DeleteOptions { dry_run, ..DeleteOptions::embedded(eviction.at("deleteOptions"))? };
     until_won(call, || attempt(call, &deletion)).await?;
     Ok(encode::status(call.accepted.encoding, &Status::success(201)))
 }
 
-fn decode(call: &Call<'_>, body: &[u8], options: &WriteOptions) -> Result<Value, Status> {
-    let expected = Expected { api_version: VERSION, kind: KIND, ty: builtin_type(VERSION, KIND)? };
+fn decode(call: &Call<'_>, expected: Expected<'_>, body: &[u8], options: &WriteOptions) -> Result<Value, Status> {
     let parsed = parse(Encoding::of_body(call.headers)?, body, VERSION, KIND);
     let mut parsed = parsed.map_err(|error| expected.malformed(&error.to_string()))?;
     let eviction = &mut parsed.value;

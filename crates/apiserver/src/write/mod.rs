@@ -24,6 +24,7 @@ mod verbatim;
 pub use binding::bind;
 pub use create::{create, stamp_new};
 pub use delete::{delete, delete_collection};
+pub use deletion::{Verdict, decide as decide_deletion};
 pub use eviction::evict;
 pub use question::Question;
 pub use quota::QuotaTurns;

@@ -32,6 +32,7 @@ impl<'a> Question<'a> {
         object.ensure_object("metadata").retain(|key, _| key == "uid" || !SERVER_OWNED.contains(&key.as_str()));
         managed::update(&self.0.manager(), None, &mut object);
         self.0.mutate(&mut object, None).await?;
+        default(&mut object);
         Ok(object)
     }
 

@@ -3,11 +3,11 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use keelson_admission::{Mutation, Operation};
+use keelson_admission::Operation;
 use keelson_kinds::Scalable;
 use keelson_patch::managed;
 use keelson_primitives::{JsonExt, Status, time};
-use keelson_schema::{Type, normalize};
+use keelson_schema::Type;
 use keelson_store::Draft;
 use serde_json::Value;
 
@@ -17,6 +17,7 @@ use super::options::WriteOptions;
 use super::verbatim::Spellings;
 use crate::access::escalation;
 use crate::call::Call;
+use crate::custom::Rehearsal;
 use crate::services::Reservation;
 use crate::wire::encode::builtin_type;
 use crate::wire::media::Encoding;
@@ -27,23 +28,24 @@ pub struct Subject<'a> {
     pub options: WriteOptions,
     pub expected: Expected<'a>,
     /// Set if the subject is a Scale.
-    pub scale: Option<Scalable>,
+    pub scale: Option<Scalable<'a>>,
     now: String,
     /// Whether defaulting gave the object the labels of its template.
     inherited_labels: AtomicBool,
     /// A fault that is reported only if validation finds no other.
     pub late_fault: OnceLock<Status>,
+    conversions: Rehearsal,
 }
 
 impl<'a> Subject<'a> {
     pub fn new(call: &'a Call<'a>, options: WriteOptions) -> Result<Self, Status> {
         let served = call.served;
-        let scale = served.resource.scale.filter(|_| call.target.subresource == "scale");
+        let scale = served.scalable().filter(|_| call.target.subresource == "scale");
         let expected = match scale {
             Some(_) => {
                 Expected { api_version: "autoscaling/v1", kind: "Scale", ty: builtin_type("autoscaling/v1", "Scale")? }
             }
-            None => Expected { api_version: &served.api_version, kind: served.resource.kind, ty: served.ty()? },
+            None => Expected { api_version: &served.api_version, kind: &served.resource.kind, ty: served.ty()? },
         };
         Ok(Self {
             call,
@@ -53,6 +55,7 @@ impl<'a> Subject<'a> {
             now: time::now(),
             inherited_labels: AtomicBool::new(false),
             late_fault: OnceLock::new(),
+            conversions: Rehearsal::default(),
         })
     }
 
@@ -82,7 +85,7 @@ impl<'a> Subject<'a> {
     pub fn default(&self, object: &mut Value) {
         if self.scale.is_none() {
             let had_labels = object.has("metadata.labels");
-            self.call.served.resource.default(object);
+            self.call.served.default(object);
             self.inherited_labels.fetch_or(!had_labels && object.has("metadata.labels"), Ordering::Relaxed);
         }
     }
@@ -100,16 +103,18 @@ impl<'a> Subject<'a> {
         let subresource = self.call.target.subresource;
         let reset_fields = if self.scale.is_some() { &[] } else { self.call.served.resource.reset_fields(subresource) };
         let Expected { ty, api_version, .. } = self.expected;
-        let has_versions = self.scale.is_none() && self.call.server.registry.versions_of(self.call.served).len() > 1;
+        let Call { server, served, .. } = self.call;
+        let has_versions =
+            self.scale.is_none() && (served.custom.is_some() || server.registry.builtin_versions_of(served).len() > 1);
         let (manager, versions) = (&self.options.manager, has_versions.then_some(self as &dyn managed::Versions));
         managed::Context { ty, manager, api_version, subresource, now: &self.now, reset_fields, versions }
     }
 
     /// Completes the normal form of a decoded object, once its managed fields are recorded.
     pub fn settle(&self, object: &mut Value) -> Result<(), Status> {
-        let sent_empty = empty_lists::find(object);
+        let sent_empty = if self.call.served.custom.is_some() { Vec::new() } else { empty_lists::find(object) };
         if !sent_empty.is_empty() {
-            normalize(self.expected.ty, object).map_err(Status::internal)?;
+            self.expected.normalize(self.call, object).map_err(Status::internal)?;
             empty_lists::restore_for_validation(object, &sent_empty);
             self.default(object);
         }
@@ -120,12 +125,12 @@ impl<'a> Subject<'a> {
     pub async fn mutate(&self, object: &mut Value, old: Option<&Value>) -> Result<(), Status> {
         let name = object.name().to_owned();
         let request = self.call.admission(operation(old), &name, old, self.options.dry_run);
-        if self.call.server.admission.mutate(&request, object).await? == Mutation::Changed {
-            normalize(self.expected.ty, object).map_err(Status::internal)?;
+        let restore = |object: &mut Value| {
+            self.expected.restore(self.call, object)?;
             self.default(object);
-            place(self.call, object)?;
-        }
-        Ok(())
+            Ok(())
+        };
+        self.call.mutate(&request, object, &restore).await
     }
 
     /// Runs validating admission.
@@ -134,8 +139,34 @@ impl<'a> Subject<'a> {
             return Err(fault.clone());
         }
         escalation::check(self.call, object, old).await?;
+        crate::static_admission::check_name(self.call, object, old)?;
+        crate::policy::check_access(self.call, object, old).await?;
         let request = self.call.admission(operation(old), object.name(), old, self.options.dry_run);
-        self.call.server.admission.validate(&request, object).await
+        self.call.validate(&request, object).await
+    }
+
+    /// Runs `track`, which records managed fields, again and again until it has had every conversion that it asks for.
+    pub async fn with_conversions(&self, track: impl Fn() -> Result<Value, Status>) -> Result<Value, Status> {
+        const MAX_ROUNDS: usize = 64;
+        let Some(custom) = &self.call.served.custom else { return track() };
+        for _ in 0..MAX_ROUNDS {
+            let outcome = track();
+            if !Box::pin(self.conversions.answer(&custom.definition)).await? {
+                return outcome;
+            }
+        }
+        Err(Status::internal("the object's managers use too many versions"))
+    }
+
+    /// A custom object in its storage version, if that is another. It may take a webhook, so no quota may wait for it.
+    pub async fn convert_early(&self, object: &Value) -> Result<Option<Value>, Status> {
+        let served = self.call.served;
+        match &served.custom {
+            Some(custom) if custom.definition.stored_as() != served.api_version => {
+                served.for_storage(object.clone()).await.map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Gives a Service its addresses and ports.
@@ -148,7 +179,11 @@ impl<'a> Subject<'a> {
 impl managed::Versions for Subject<'_> {
     fn convert(&self, object: &Value, api_version: &str) -> Option<(Type<'_>, Value)> {
         let Call { server, served, .. } = self.call;
-        let other = server.registry.versions_of(served).iter().find(|other| other.api_version == api_version)?;
+        if let Some(custom) = &served.custom {
+            return self.conversions.ask(&custom.definition, object, api_version);
+        }
+        let other =
+            server.registry.builtin_versions_of(served).iter().find(|other| other.api_version == api_version)?;
         Some((other.ty().ok()?, other.to_served(served.to_storage(object.clone()))))
     }
 }

@@ -21,7 +21,7 @@ use super::quota::charge;
 use super::subject::{Subject, identify};
 use super::verbatim::Spellings;
 use crate::call::Call;
-use crate::read::{Item, object_response, parse_revision};
+use crate::read::{Item, parse_revision, respond};
 use crate::wire::body::Response;
 use crate::wire::media;
 
@@ -31,6 +31,9 @@ const PATCH_TYPES: [(&str, Change); 4] = [
     ("application/strategic-merge-patch+json", Change::StrategicPatch),
     ("application/apply-patch+yaml", Change::Apply),
 ];
+
+/// Stands in a Scale for the count that a custom object lacks, so that a patch which sets none can be told.
+const NO_REPLICAS: i64 = i32::MIN as i64;
 
 /// How a request's body describes the new version.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,8 +51,11 @@ pub async fn replace(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
 
 pub async fn patch(call: &Call<'_>, body: &[u8]) -> Result<Response, Status> {
     let content_type = media::content_type(call.headers);
-    let Some(&(_, change)) = PATCH_TYPES.iter().find(|(media_type, _)| *media_type == content_type) else {
-        let supported = PATCH_TYPES.map(|(media_type, _)| media_type).join(", ");
+    // A schema names no merge keys, so a custom resource has no strategic patch.
+    let types =
+        PATCH_TYPES.iter().filter(|(_, change)| *change != Change::StrategicPatch || call.served.custom.is_none());
+    let Some(&(_, change)) = types.clone().find(|(media_type, _)| *media_type == content_type) else {
+        let supported = types.map(|(media_type, _)| *media_type).collect::<Vec<_>>().join(", ");
         return Err(media::unsupported_media_type(&supported).about("", ""));
     };
     let mut errors = FieldErrors::new();
@@ -70,7 +76,7 @@ async fn update(call: &Call<'_>, options: WriteOptions, change: Change, body: &[
         }
     };
     let (code, item) = until_won(call, attempt).await?;
-    object_response(call, code, item)
+    respond(call, code, item).await
 }
 
 async fn create_missing(subject: &Subject<'_>, change: Change, body: &[u8]) -> Result<Item, Failure> {
@@ -98,11 +104,14 @@ async fn update_existing(
     stored: Arc<Object>,
 ) -> Result<Item, Failure> {
     let (call, served) = (subject.call, subject.call.served);
-    let old = served.read(&stored);
+    let old = served.load(&stored).await?;
     let shown = match subject.scale {
         None => Cow::Borrowed(&old),
         Some(scalable) => {
             let mut scale = scalable.read(&old);
+            if served.custom.is_some() && !old.has(scalable.spec_replicas) {
+                scale.set_at("spec.replicas", NO_REPLICAS);
+            }
             scale.set_at("metadata.managedFields", managed::scale::to_scale(&old, scalable.spec_replicas));
             Cow::Owned(scale)
         }
@@ -111,7 +120,7 @@ async fn update_existing(
     let sent_spellings = subject.spellings(body).filter(|_| call.target.subresource.is_empty());
     let mut spellings = sent_spellings.as_ref().unwrap_or(&stored_spellings);
     let tracked = spellings.against(&stored_spellings, &shown);
-    let mut edited = compose(subject, change, body, Some(&shown), Some(&tracked))?;
+    let mut edited = subject.with_conversions(|| compose(subject, change, body, Some(&shown), Some(&tracked))).await?;
     // An apply that changes no value leaves the object as it is, where any other patch encodes it anew.
     if change == Change::Apply && matches!(tracked, Cow::Owned(_)) && differs_only_in_managers(&edited, &shown) {
         spellings = &stored_spellings;
@@ -124,7 +133,14 @@ async fn update_existing(
         None => (edited, None),
         Some(scalable) => {
             let mut parent = old.clone();
-            scalable.write(&mut parent, &edited)?;
+            match edited.int_at("spec.replicas") {
+                _ if served.custom.is_none() => scalable.write(&mut parent, &edited)?,
+                NO_REPLICAS => {
+                    let fault = format!("the spec replicas field \".{}\" cannot be empty", scalable.spec_replicas);
+                    return Err(Status::bad_request(fault).into());
+                }
+                replicas => parent.set_at(scalable.spec_replicas, replicas),
+            }
             managed::scale::to_parent(&mut parent, &edited, scalable.spec_replicas);
             (parent, Some(edited))
         }
@@ -132,22 +148,27 @@ async fn update_existing(
     keep_server_owned(&mut object, &old);
     let reservation = subject.allocate(&mut object, Some(&old))?;
     let resource = &served.resource;
-    let compared = spellings.against(&stored_spellings, &old);
-    resource.prepare_update(&mut object, &compared, call.context());
-    while let Err(invalid) = resource.validate_update(&object, &compared, call.context()) {
-        if !call.permissions.settle(call).await {
-            return Err(invalid.into());
+    if let Some(custom) = &served.custom {
+        custom.prepare_update(&mut object, &old, call.target.subresource);
+        custom.validate(call, &object, Some(&old))?;
+    } else {
+        let compared = spellings.against(&stored_spellings, &old);
+        resource.prepare_update(&mut object, &compared, call.context());
+        while let Err(invalid) = resource.validate_update(&object, &compared, call.context()) {
+            if !call.permissions.settle(call).await {
+                return Err(invalid.into());
+            }
         }
+        call.warn(resource.warnings(&object, Some(&old), call.context()));
+        resource.canonicalize(&mut object);
     }
-    drop(compared);
-    call.warn(resource.warnings(&object, Some(&old), call.context()));
-    resource.canonicalize(&mut object);
     subject.admit(scale.as_ref().unwrap_or(&object), Some(&shown)).await?;
+    managed::keep_times_if_unchanged(&old, &mut object);
+    let converted = subject.convert_early(&object).await?;
     let (charges, _turn) = charge(subject, &object, Some(&old)).await?;
 
-    managed::keep_times_if_unchanged(&old, &mut object);
     let is_released = is_released(resource, &object, &old);
-    let object = served.to_storage(object);
+    let object = converted.unwrap_or_else(|| served.to_storage(object));
     if subject.options.dry_run {
         return Ok(Item::Tree(object));
     }
@@ -205,8 +226,11 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
         }
     }
     let conform = |object: &mut Value| {
-        let conformed =
-            subject.expected.conform(subject.call, object, None, &duplicates, subject.options.field_validation);
+        let (expected, validation) = (subject.expected, subject.options.field_validation);
+        let conformed = match change {
+            Change::Apply => expected.conform_applied(subject.call, object, &duplicates, validation),
+            _ => expected.conform(subject.call, object, None, &duplicates, validation),
+        };
         conformed.map_err(|fault| match change {
             Change::Apply => subject.expected.malformed(&fault),
             // Errors end up in the logs of clients and in the audit log.
@@ -216,6 +240,7 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
     };
     if let Err(fault) = conform(&mut object) {
         if !(matches!(change, Change::Apply | Change::StrategicPatch)
+            && subject.call.served.custom.is_none()
             && overflow::wrap(subject.expected.ty, &mut object))
         {
             return Err(fault);
@@ -251,7 +276,7 @@ fn check_preconditions(subject: &Subject<'_>, change: Change, wanted: &Value, st
     }
     match parse_revision(wanted.str_at("metadata.resourceVersion"))? {
         Some(revision) if revision != stored.revision() => Err(Status::modified(&served.name, name)),
-        None if !served.resource.allow_unconditional_update => {
+        None if !served.resource.allow_unconditional_update && subject.scale.is_none() => {
             let mut errors = FieldErrors::new();
             errors.invalid("metadata.resourceVersion", 0, "must be specified for an update");
             Err(Status::invalid(&served.name, name, errors))

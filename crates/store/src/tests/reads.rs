@@ -181,3 +181,14 @@ async fn watchers_share_one_encoding_of_an_event() {
     assert_eq!(second.encoded("protobuf", text("twice")).unwrap(), "once");
     assert_eq!(second.encoded("table", text("other")).unwrap(), "other");
 }
+
+#[tokio::test]
+async fn the_table_of_an_abandoned_collection_is_used_again() {
+    let store = crate::Store::in_memory();
+    let custom = |plural| store.collection(crate::Layout::custom("a.test", plural));
+    let object = serde_json::json!({"metadata": {"name": "a"}});
+    store.commit_one(custom("filled").create(&object)).await.unwrap();
+    let held = custom("held");
+    assert_eq!(["one", "two", "three"].map(|plural| custom(plural).table), [2; 3]);
+    assert_eq!((custom("filled").count(), custom("held").table), (1, held.table));
+}
