@@ -132,8 +132,7 @@ fn request() -> Declaration {
 }
 
 fn namespace() -> Declaration {
-    // Upstream declares timestamps here, but binds the strings of the JSON. `dyn` lets both readings compile.
-    let time = Declaration::dynamic;
+    let time = || Declaration::of(Type::Timestamp);
     let metadata = [
         ("labels", Declaration::map(Declaration::string())),
         ("annotations", Declaration::map(Declaration::string())),
