@@ -19,7 +19,7 @@ pub struct AdmissionFlags {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     disable_admission_plugins: Vec<String>,
 
-    /// An AdmissionConfiguration, with the defaults and exemptions of Pod Security
+    /// An AdmissionConfiguration, with the settings of Pod Security and the folders of static policies and webhooks
     #[arg(long, value_name = "FILE")]
     admission_control_config_file: Option<PathBuf>,
 }
