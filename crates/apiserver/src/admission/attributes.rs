@@ -93,9 +93,14 @@ impl<'a> Attributes<'a> {
         self.request.resource == "namespaces"
     }
 
+    /// The name in the URL, which the body of a TokenRequest, say, need not repeat. Else that of the object.
+    pub fn name(&self) -> &'a str {
+        if self.call.target.name.is_empty() { self.request.name } else { self.call.target.name }
+    }
+
     /// A Namespace counts as lying inside itself.
     pub fn namespace(&self) -> &'a str {
-        if self.is_namespace() { self.request.name } else { self.request.namespace }
+        if self.is_namespace() { self.name() } else { self.request.namespace }
     }
 
     /// The Namespace that the object is in, or `null`.
@@ -113,7 +118,7 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn forbidden(&self, why: impl Display) -> Status {
-        let name = [self.request.name, &self.name_prefix].into_iter().find(|name| !name.is_empty());
+        let name = [self.name(), &self.name_prefix].into_iter().find(|name| !name.is_empty());
         Status::forbidden(self.request.resource, name.unwrap_or("Unknown"), why)
     }
 
@@ -174,7 +179,7 @@ impl<'a> Attributes<'a> {
         let optional = [
             ("subResource", request.subresource),
             ("requestSubResource", request.subresource),
-            ("name", request.name),
+            ("name", self.name()),
             ("namespace", self.namespace()),
         ];
         for (key, value) in optional.into_iter().filter(|(_, value)| !value.is_empty()) {

@@ -18,7 +18,7 @@ impl Attributes<'_> {
             resource: target.resource.into(),
             subresource: target.subresource.into(),
             namespace: self.namespace().into(),
-            name: self.request.name.into(),
+            name: self.name().into(),
             ..Resource::default()
         };
         Bindings::new()

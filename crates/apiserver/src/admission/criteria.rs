@@ -109,7 +109,7 @@ impl Criteria {
             version: target.version,
             resource: target.resource,
             subresource: target.subresource,
-            name: attributes.request.name,
+            name: attributes.name(),
             is_namespaced: !target.namespace.is_empty(),
         };
         if rules.iter().any(|rule| rule.matches(facts)) {
