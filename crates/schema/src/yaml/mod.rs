@@ -28,8 +28,13 @@ pub fn decode_all(bytes: &[u8]) -> Result<Vec<Decoded>, Error> {
     Ok(documents)
 }
 
+/// The line and the key of each duplicate that [`decode`] reports. It reads the body again, so it is for refusals.
+pub fn repeated_keys(bytes: &[u8]) -> Vec<(usize, String)> {
+    text(bytes).and_then(|text| read::stream(text, 1)).map(|stream| stream.repeated_keys).unwrap_or_default()
+}
+
 fn documents(text: Cow<'_, str>, limit: usize) -> Result<Vec<Decoded>, Error> {
-    json_documents(&text).map_or_else(|| read::documents(text, limit), Ok)
+    json_documents(&text).map_or_else(|| read::stream(text, limit).map(|stream| stream.documents), Ok)
 }
 
 /// Most clients send JSON even where YAML is allowed, and that parser is many times faster.

@@ -20,12 +20,19 @@ const BYTES_PER_NODE: usize = 64;
 /// How many spellings that only Go's parser accepts are rewritten in one input. Each costs a new parse.
 const MAX_REWRITES: usize = 32;
 
+/// What was read.
+pub(super) struct Stream {
+    pub documents: Vec<Decoded>,
+    /// The line and the key of the first duplicates.
+    pub repeated_keys: Vec<(usize, String)>,
+}
+
 /// Reads the first `limit` documents.
-pub(super) fn documents(mut text: Cow<'_, str>, limit: usize) -> Result<Vec<Decoded>, Error> {
+pub(super) fn stream(mut text: Cow<'_, str>, limit: usize) -> Result<Stream, Error> {
     let mut rewrites = 0;
     loop {
         let error = match parse(&text, limit) {
-            Ok(documents) => return Ok(documents),
+            Ok(stream) => return Ok(stream),
             Err(Failure::Tree(error)) => return Err(error),
             Err(Failure::Syntax(error)) => error,
         };
@@ -52,7 +59,7 @@ enum Failure {
     Tree(Error),
 }
 
-fn parse(text: &str, limit: usize) -> Result<Vec<Decoded>, Failure> {
+fn parse(text: &str, limit: usize) -> Result<Stream, Failure> {
     let mut options = Options::default();
     options.set_emit_comments(false);
     options.block_scalar_eof_without_line_feed = true;
@@ -70,9 +77,10 @@ fn parse(text: &str, limit: usize) -> Result<Vec<Decoded>, Failure> {
         if documents.len() == limit {
             break;
         }
+        builder.line = span.start.line();
         builder.accept(event).map_err(|problem| Failure::Tree(Error::Yaml { line: span.start.line(), problem }))?;
     }
-    Ok(documents)
+    Ok(Stream { documents, repeated_keys: builder.repeated_keys })
 }
 
 #[derive(Clone)]
@@ -89,6 +97,7 @@ struct Open {
     anchor: usize,
     /// In a mapping, the key whose value comes next.
     key: Option<Key>,
+    key_line: usize,
     /// Keys that came from a merge, and so are no duplicates when set again.
     merged: HashSet<String>,
 }
@@ -105,6 +114,9 @@ struct TreeBuilder {
     open: Vec<Open>,
     anchors: HashMap<usize, Node>,
     copied_nodes: usize,
+    /// Where the event in hand starts.
+    line: usize,
+    repeated_keys: Vec<(usize, String)>,
 }
 
 impl TreeBuilder {
@@ -144,6 +156,7 @@ impl TreeBuilder {
             node: Node { value, size: 1, height: 1 },
             anchor,
             key: None,
+            key_line: 0,
             merged: HashSet::default(),
         });
         Ok(())
@@ -171,10 +184,13 @@ impl TreeBuilder {
             (Value::Object(members), Some(Key::Name(name))) => {
                 if !parent.merged.remove(&name) && members.contains_key(&name) {
                     note_once(&mut self.document.duplicates, || path(ancestors, &name));
+                    if self.repeated_keys.len() < self.document.duplicates.len() {
+                        self.repeated_keys.push((parent.key_line, name.clone()));
+                    }
                 }
                 members.insert(name, node.value);
             }
-            _ => parent.key = Some(Key::Name(scalar::to_key(node.value)?)),
+            _ => (parent.key, parent.key_line) = (Some(Key::Name(scalar::to_key(node.value)?)), self.line),
         }
         Ok(())
     }

@@ -44,6 +44,7 @@ fn files_read_however_they_were_saved() {
 fn duplicates_are_reported() {
     let decoded = yaml::decode(b"a:\n- {}\n- b: 1\n  b: 2\n").unwrap();
     assert_eq!((decoded.value, decoded.duplicates), (json!({"a": [{}, {"b": 2}]}), vec!["a[1].b".to_owned()]));
+    assert_eq!(yaml::repeated_keys(b"a:\n- {}\n- b: 1\n  b: 2\n"), [(4, "b".to_owned())]);
 }
 
 #[test]
