@@ -2,6 +2,7 @@
 
 mod codecs;
 mod confinement;
+mod custom;
 mod images;
 mod patches;
 mod request;
@@ -22,6 +23,8 @@ pub const TARGETS: &[Target] = &[
     codecs::YAML,
     confinement::ACCOUNTS,
     confinement::SECCOMP,
+    custom::EXPRESSION,
+    custom::SCHEMA,
     images::DOCUMENTS,
     images::LAYER,
     patches::JSON_PATCH,
