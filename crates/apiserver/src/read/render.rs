@@ -87,7 +87,7 @@ pub fn object_response(call: &Call<'_>, code: StatusCode, item: Item) -> Result<
         }
         None => Renderer::new(call)?.object(item, true)?,
     };
-    Ok(body::whole(code, encoding.media_type(), bytes))
+    Ok(encode::document(code, encoding, bytes))
 }
 
 fn scale_table(scale: Value, meta_version: &str) -> Value {
@@ -264,7 +264,7 @@ impl Renderer {
     pub fn unstored_list(self, objects: Vec<Value>) -> Result<Response, Status> {
         let (mut list, encoding) = (self.list_head(json!({}), true), self.accepted.encoding);
         list.ensure_array(self.items_key()).extend(objects.into_iter().map(|object| self.list_item(object)));
-        Ok(body::whole(StatusCode::OK, encoding.media_type(), encode::tree(encoding, &list)?))
+        Ok(encode::document(StatusCode::OK, encoding, encode::tree(encoding, &list)?))
     }
 
     fn list_item(&self, object: Value) -> Value {

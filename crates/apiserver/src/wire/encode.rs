@@ -1,5 +1,6 @@
 //! Writes trees, errors and warnings into responses.
 
+use bytes::Bytes;
 use http::header::{RETRY_AFTER, WARNING};
 use http::{HeaderValue, StatusCode};
 use keelson_primitives::{JsonExt, Status};
@@ -40,12 +41,21 @@ pub fn status_bytes(encoding: Encoding, status: &Status) -> Result<Vec<u8>, Stat
     }
 }
 
+/// A response that is one encoded document. JSON ends with a newline, which some clients compare.
+pub fn document(code: StatusCode, encoding: Encoding, bytes: impl Into<Bytes>) -> Response {
+    let mut bytes: Bytes = bytes.into();
+    if encoding == Encoding::Json {
+        bytes = Bytes::from([&bytes[..], &b"\n"[..]].concat());
+    }
+    body::whole(code, encoding.media_type(), bytes)
+}
+
 /// A `Status` as a response with its code.
 pub fn status(encoding: Encoding, status: &Status) -> Response {
     crate::audit::note_status(status);
     let code = StatusCode::from_u16(status.code).unwrap_or(StatusCode::OK);
     let mut response = match status_bytes(encoding, status) {
-        Ok(bytes) => body::whole(code, encoding.media_type(), bytes),
+        Ok(bytes) => document(code, encoding, bytes),
         Err(_) => body::whole(code, "text/plain; charset=utf-8", status.to_string()),
     };
     if let Some(seconds) = status.details.as_ref().and_then(|details| details.retry_after_seconds) {

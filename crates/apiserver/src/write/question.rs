@@ -11,7 +11,7 @@ use super::decode::Expected;
 use super::options::WriteOptions;
 use super::subject::{Subject, place};
 use crate::call::Call;
-use crate::wire::body::{self, Response};
+use crate::wire::body::Response;
 use crate::wire::encode::{self, builtin_type};
 
 /// The steps that such a request shares with other creates.
@@ -45,6 +45,6 @@ impl<'a> Question<'a> {
     pub fn answer(&self, mut object: Value) -> Result<Response, Status> {
         let encoding = self.0.call.accepted.encoding;
         normalize(self.0.expected.ty, &mut object).map_err(Status::internal)?;
-        Ok(body::whole(StatusCode::CREATED, encoding.media_type(), encode::tree(encoding, &object)?))
+        Ok(encode::document(StatusCode::CREATED, encoding, encode::tree(encoding, &object)?))
     }
 }

@@ -15,7 +15,7 @@ use super::commit::{Failure, commit, companions, until_won};
 use super::create::insert;
 use super::delete::remove;
 use super::deletion::is_released;
-use super::options::WriteOptions;
+use super::options::{FieldValidation, WriteOptions};
 use super::overflow;
 use super::quota::charge;
 use super::subject::{Subject, identify};
@@ -206,6 +206,13 @@ fn compose(
     Ok(object)
 }
 
+/// Clients match on the phrase of Go's YAML decoder.
+fn refuse_repeated_keys(body: &[u8]) -> Result<(), Status> {
+    let describe = |(line, key)| format!("\n  line {line}: key {key:?} already set in map");
+    let faults: String = yaml::repeated_keys(body).into_iter().map(describe).collect();
+    if faults.is_empty() { Ok(()) } else { Err(Status::bad_request(format!("error strict decoding YAML:{faults}"))) }
+}
+
 fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Value>) -> Result<Value, Status> {
     let decoded = match change {
         // Most clients apply JSON, which is quicker to read as such.
@@ -216,6 +223,9 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
         decoded.map_err(|error| Status::bad_request(format!("error decoding patch: {error}")))?;
     let mut object;
     if change == Change::Apply {
+        if !duplicates.is_empty() && matches!(subject.options.field_validation, FieldValidation::Strict) {
+            refuse_repeated_keys(body)?;
+        }
         object = managed::apply(&subject.manager(), live, patch, subject.call.query.flag("force"))?;
     } else {
         object = live.cloned().unwrap_or_default();
