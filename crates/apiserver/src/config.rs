@@ -47,6 +47,8 @@ pub struct Options {
     pub authorization: crate::AuthorizationSettings,
     /// Which admission plugins run.
     pub admission: keelson_admission::Settings,
+    /// How this server proves itself to extension servers.
+    pub aggregation: crate::AggregationSettings,
     /// `None` audits nothing.
     pub audit: Option<crate::audit::Settings>,
 }

@@ -5,6 +5,7 @@
 
 mod access;
 mod admission;
+mod aggregation;
 pub mod audit;
 pub mod authn;
 mod authorizer;
@@ -12,8 +13,10 @@ mod bootstrap;
 mod call;
 mod config;
 mod connection;
+mod custom;
 mod discovery;
 mod event_expiry;
+mod file_changes;
 mod flow;
 mod health;
 mod local_apis;
@@ -21,6 +24,7 @@ mod metrics;
 pub mod oidc;
 pub mod outbound;
 mod paths;
+mod policy;
 mod proxy;
 mod read;
 mod registry;
@@ -28,15 +32,19 @@ mod revocation;
 mod route;
 mod server;
 mod services;
+mod static_admission;
 mod usage;
+mod webhook;
 mod wire;
 mod write;
 
+pub use aggregation::Settings as AggregationSettings;
 pub use authorizer::{
     Mode as AuthorizationMode, ReviewVersion, Settings as AuthorizationSettings, SettingsError as AuthorizationError,
     WebhookSettings as AuthorizationWebhook,
 };
 pub use config::{Build, Config, NodeDialer, NodeStream, Options};
+pub use file_changes::FileChanges;
 pub use flow::Settings as LimitSettings;
 pub use keelson_admission::Settings as AdmissionSettings;
 pub use keelson_auth::UserInfo;

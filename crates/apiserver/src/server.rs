@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -22,6 +23,7 @@ use crate::flow::{self, FlowControl};
 use crate::metrics::Requests;
 use crate::registry::Registry;
 use crate::services::{Allocator, Collections};
+use crate::static_admission::{LoadError, StaticAdmission};
 use crate::usage::Readings;
 use crate::wire::body::{Body, RequestBody, Response};
 use crate::wire::encode;
@@ -37,6 +39,10 @@ pub enum StartError {
     /// A key, an authority or another setting of authentication is unusable.
     #[error(transparent)]
     Authentication(#[from] authn::SetupError),
+
+    /// A folder of policies or webhooks is unusable.
+    #[error(transparent)]
+    StaticAdmission(#[from] LoadError),
 
     /// The audit log cannot be written.
     #[error("cannot open the audit log")]
@@ -62,6 +68,12 @@ pub struct Shared {
     pub(crate) authn: Authenticator,
     pub authorizer: Authorizer,
     pub admission: Chain,
+    pub(crate) policies: crate::policy::Policies,
+    pub(crate) static_admission: StaticAdmission,
+    /// Until then the only writes are the server's own, which no policy or webhook may refuse: it could never be removed.
+    pub(crate) has_started: AtomicBool,
+    pub(crate) aggregator: crate::aggregation::Aggregator,
+    pub(crate) webhooks: crate::webhook::Webhooks,
     pub(crate) audit: crate::audit::Auditor,
     pub connections: Connections,
     pub flow: FlowControl,
@@ -104,9 +116,14 @@ impl ApiServer {
             authn: Authenticator::new(&config, options.authentication, options.oidc, &registry, &stopping).await?,
             authorizer: Authorizer::new(&registry, options.authorization, &config.feature_gates),
             admission: Chain::with(&config.feature_gates, &options.admission),
+            policies: crate::policy::Policies::new(&registry, &options.admission),
+            static_admission: StaticAdmission::load(&options.admission, &config.feature_gates, &stopping)?,
+            webhooks: crate::webhook::Webhooks::new(&registry, &options.admission),
             audit: crate::audit::Auditor::new(options.audit).map_err(StartError::AuditLog)?,
+            aggregator: crate::aggregation::Aggregator::new(options.aggregation),
             connections: Connections::new(&options.limits),
             flow: FlowControl::new(options.limits, &registry),
+            has_started: AtomicBool::new(false),
             quota_turns: QuotaTurns::default(),
             services: Allocator::new(config.service_ranges.clone(), config.node_port_range.clone(), &collections),
             requests: Requests::default(),
@@ -119,8 +136,11 @@ impl ApiServer {
             store,
             config,
         }));
+        crate::custom::start(&server).await;
         tokio::try_join!(bootstrap::run(&server), flow::keep_objects(&server))?;
         authn::start(&server).await;
+        server.0.has_started.store(true, Ordering::Release);
+        crate::aggregation::start(&server);
         let events = server.0.registry.builtin("events").collection.clone();
         let expiry = event_expiry::run(server.0.store.clone(), events, event_expiry::LIFETIME);
         tokio::spawn(server.0.stopping.clone().run_until_cancelled_owned(expiry));
@@ -150,6 +170,10 @@ impl ApiServer {
             }
             let audit_id = request.headers().get(AUDIT_ID).filter(|id| !id.is_empty()).cloned();
             let audit_id = audit_id.unwrap_or_else(new_audit_id);
+            if server.aggregator.has_extensions() {
+                // An extension audits the request under the same id.
+                request.headers_mut().insert(AUDIT_ID, audit_id.clone());
+            }
             let record = server.audit.begin(&audit_id, user.as_ref(), &mut request);
             let answering = std::pin::pin!(
                 answer(&server, user, request, measurement.is_long_running())

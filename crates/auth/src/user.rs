@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use keelson_primitives::names;
+
 /// Members may do anything, whatever the RBAC objects say.
 pub const MASTERS_GROUP: &str = "system:masters";
 
@@ -87,7 +89,7 @@ impl Deref for UserInfo {
 /// The namespace and name in a service account's user name.
 pub(crate) fn service_account(user: &str) -> Option<(&str, &str)> {
     let (namespace, name) = user.strip_prefix(SERVICE_ACCOUNT_PREFIX)?.split_once(':')?;
-    (!namespace.is_empty() && !name.is_empty() && !name.contains(':')).then_some((namespace, name))
+    (names::is_dns_label(namespace) && names::is_dns_subdomain(name)).then_some((namespace, name))
 }
 
 pub(crate) fn service_account_groups(namespace: &str) -> Vec<String> {
@@ -104,6 +106,7 @@ mod tests {
         let cases = [
             ("system:serviceaccount:a:b",   "system:serviceaccounts system:serviceaccounts:a system:authenticated"),
             ("system:serviceaccount:a:b:c", "system:authenticated"),
+            ("system:serviceaccount:A:b",   "system:authenticated"),
             ("system:node:one",             "system:nodes system:authenticated"),
             ("system:anonymous",            "system:unauthenticated"),
         ];

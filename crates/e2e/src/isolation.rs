@@ -44,6 +44,19 @@ fn bring_loopback_up() {
     assert_eq!(result, 0, "cannot bring lo up: {}", io::Error::last_os_error());
 }
 
+/// Gives loopback a further address, in the namespace that [`isolate`] made.
+pub(crate) fn add_address(address: std::net::Ipv4Addr) {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None).expect("a socket");
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..4].copy_from_slice(&b"lo:1".map(|letter| letter as libc::c_char));
+    let mut ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data: [0; 14] };
+    ifru_addr.sa_data[2..6].copy_from_slice(&address.octets().map(|octet| octet as libc::c_char));
+    let request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_addr } };
+    // SAFETY: SIOCSIFADDR reads one `ifreq`, which outlives the call.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR as _, &raw const request) };
+    assert_eq!(result, 0, "cannot add {address}: {}", io::Error::last_os_error());
+}
+
 /// What the calling thread's namespaces hold, read without the code under test.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Footprint {

@@ -53,6 +53,14 @@ impl Scene {
         &self.kubeconfig
     }
 
+    /// An address other than loopback's on which the test can listen, if it has a network namespace of its own.
+    pub fn own_address(&self) -> Option<std::net::Ipv4Addr> {
+        let address = std::net::Ipv4Addr::new(198, 51, 100, 1);
+        self.own.as_ref().filter(|(cluster, _)| cluster.is_isolated())?;
+        crate::isolation::add_address(address);
+        Some(address)
+    }
+
     /// Creates a namespace that admits pods, and returns its name.
     #[track_caller]
     pub fn another_namespace(&self) -> String {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{ArgAction, Args};
+use keelson_apiserver::FileChanges;
 use keelson_schema::{Error, yaml};
 use keelson_store::{Encryption, OpenError, Store};
 
 use crate::data_dir::DataDir;
-use crate::manifests::Changes;
 use crate::secrets::KeyFile;
 
 #[derive(Args, Default)]
@@ -33,7 +33,7 @@ enum Source {
 /// Applies changes of keys to a store.
 pub struct KeyFollower {
     source: Source,
-    changes: Option<Changes>,
+    changes: Option<FileChanges>,
     store: Store,
 }
 
@@ -61,8 +61,8 @@ impl EncryptionFlags {
     }
 }
 
-fn watch(file: &Path) -> Result<Changes> {
-    Changes::watch(&[file.to_owned()]).with_context(|| format!("cannot watch {}", file.display()))
+fn watch(file: &Path) -> Result<FileChanges> {
+    FileChanges::watch(&[file.to_owned()]).with_context(|| format!("cannot watch {}", file.display()))
 }
 
 /// The generated keys can still read, so that a cluster can move from them to a configuration.

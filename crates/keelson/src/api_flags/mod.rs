@@ -1,6 +1,7 @@
 //! The flags that only an API server has, under kube-apiserver's names.
 
 pub mod admission;
+mod aggregation;
 pub mod audit;
 pub mod authentication;
 mod authorization;
@@ -22,6 +23,8 @@ pub struct ApiFlags {
     pub oidc: oidc::OidcFlags,
     #[command(flatten)]
     pub admission: admission::AdmissionFlags,
+    #[command(flatten)]
+    pub aggregation: aggregation::AggregationFlags,
     #[command(flatten)]
     pub audit: audit::AuditFlags,
     #[command(flatten)]

@@ -1,6 +1,5 @@
 //! `keelson up --apply`: keeps the objects in some files applied to the cluster.
 
-mod changes;
 mod read;
 
 use std::collections::HashSet;
@@ -10,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use keelson_apiserver::FileChanges;
 use keelson_client::{Api, Client, Patch};
 use keelson_primitives::JsonExt;
 use serde_json::Value;
@@ -17,7 +17,6 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub use self::changes::Changes;
 use self::read::{Manifest, read};
 use crate::output::{complain, say};
 
@@ -28,14 +27,14 @@ const URL_PATIENCE: Duration = Duration::from_mins(10);
 /// The manifests as they were read before the cluster started.
 pub struct Manifests {
     paths: Vec<PathBuf>,
-    changes: Changes,
+    changes: FileChanges,
     wanted: Vec<Manifest>,
 }
 
 impl Manifests {
     /// Reads `paths`, so that a file that cannot be read or parsed is found before anything starts.
     pub fn load(paths: Vec<PathBuf>) -> Result<Self> {
-        let changes = Changes::watch(&paths).context("cannot watch the paths given to --apply")?;
+        let changes = FileChanges::watch(&paths).context("cannot watch the paths given to --apply")?;
         Ok(Self { wanted: read(&paths)?, paths, changes })
     }
 
@@ -95,14 +94,15 @@ impl Applier {
         self.settled.retain(|manifest| wanted.contains(manifest));
         let pending: Vec<_> = wanted.iter().filter(|manifest| !self.settled.contains(manifest)).collect();
         // A rehearsal, so that one invalid object does not leave an edit half applied.
-        for manifest in &pending {
-            if let Err(fault @ Fault { may_pass: false, .. }) = self.apply_one(manifest, Api::dry_run).await {
+        // It cannot judge an object whose definition is part of the same edit.
+        for manifest in pending.iter().filter(|manifest| !pending.iter().any(|other| other.defines(manifest))) {
+            if let Err(fault @ Fault { may_pass: false, .. }) = self.apply_one(manifest, wanted, Api::dry_run).await {
                 return vec![fault];
             }
         }
         let (before, mut faults) = (self.settled.len(), Vec::new());
         for manifest in pending {
-            match self.apply_one(manifest, identity).await {
+            match self.apply_one(manifest, wanted, identity).await {
                 Ok(stored) => {
                     self.announce_urls(manifest, &stored);
                     self.settled.push(manifest.clone());
@@ -118,7 +118,7 @@ impl Applier {
         faults
     }
 
-    async fn apply_one(&self, manifest: &Manifest, mode: fn(Api) -> Api) -> Result<Value, Fault> {
+    async fn apply_one(&self, manifest: &Manifest, wanted: &[Manifest], mode: fn(Api) -> Api) -> Result<Value, Fault> {
         let invalid =
             |cause: anyhow::Error| Fault { error: cause.context(format!("mend the {manifest}")), may_pass: false };
         let refused = |cause: keelson_client::Error| match (&cause, cause.code()) {
@@ -130,6 +130,10 @@ impl Applier {
             other => other.map_err(refused)?,
         };
         let Some(served) = served.iter().find(|served| served.resource.kind == manifest.kind()) else {
+            if let Some(definition) = wanted.iter().find(|other| other.defines(manifest)) {
+                let error = anyhow!("cannot apply the {manifest} yet: the {definition} is not served");
+                return Err(Fault { error, may_pass: true });
+            }
             return Err(invalid(anyhow!(
                 "this cluster serves no kind {} in {}",
                 manifest.kind(),

@@ -19,6 +19,22 @@ impl Manifest {
         self.object.str_at("apiVersion")
     }
 
+    /// Whether this is the CRD or the APIService that serves `other`.
+    pub fn defines(&self, other: &Self) -> bool {
+        let (spec, Some((group, version))) = (&self.object["spec"], other.api_version().split_once('/')) else {
+            return false;
+        };
+        let is_served = |it: &Value| it["name"] == version && it["served"] == true;
+        match self.kind() {
+            _ if spec["group"] != group => false,
+            "CustomResourceDefinition" => {
+                spec["names"]["kind"] == other.kind() && spec.items_at("versions").iter().any(is_served)
+            }
+            "APIService" => spec["version"] == version,
+            _ => false,
+        }
+    }
+
     pub fn kind(&self) -> &str {
         self.object.str_at("kind")
     }

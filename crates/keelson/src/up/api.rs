@@ -85,6 +85,7 @@ impl LocalApi {
 
         let authority = pki.authority.certificate().to_owned();
         let mut options = plan.options.api.options()?;
+        options.aggregation = plan.options.api.aggregation.settings(&data_dir.pki(), &options.authentication)?;
         let token_key = plan.options.api.authentication.signing_key(&pki, &mut options.authentication)?;
         let config = Config {
             service_ranges,

@@ -1,5 +1,6 @@
 //! The real `kubectl`, taken from the `PATH`.
 
+mod custom;
 mod streams;
 mod workloads;
 

@@ -4,17 +4,23 @@
 //! A `Covers:` line names, by a part of its codename, a behaviour that the test checks in full.
 //! `cargo xtask conformance` counts them.
 
+mod aggregator;
 mod auth;
 mod certificates;
 mod config;
+mod conversion;
 mod cron_jobs;
+mod custom_controllers;
+mod custom_resources;
 mod daemon_sets;
+mod definitions;
 mod deployments;
 mod discovery;
 mod disruptions;
 mod endpoints;
 mod environment;
 mod extension;
+mod extension_server;
 mod fixtures;
 mod flow_control;
 mod garbage;
@@ -28,6 +34,7 @@ mod node_access;
 mod nodes;
 mod placement;
 mod pods;
+mod policies;
 mod preemption;
 mod quota;
 mod quota_usage;
@@ -42,6 +49,8 @@ mod service_accounts;
 mod stateful_sets;
 mod storage;
 mod taints;
+mod tls_backend;
 mod volumes;
 mod watches;
+mod webhooks;
 mod workloads;

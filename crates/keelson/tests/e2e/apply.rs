@@ -19,6 +19,31 @@ fn the_readme_example_answers_at_the_printed_url() {
 }
 
 #[test]
+fn a_definition_and_its_objects_come_from_one_folder() {
+    let mut cluster = cluster();
+    let file = cluster.folder().join("widgets.yaml");
+    let save = |field: &str| {
+        let text = format!(
+            "apiVersion: example.com/v1\nkind: Widget\nmetadata: {{name: a}}\n{field}: 1\n---\n\
+             apiVersion: apiextensions.k8s.io/v1\nkind: CustomResourceDefinition\n\
+             metadata: {{name: widgets.example.com}}\n\
+             spec: {{group: example.com, scope: Cluster, names: {{kind: Widget, plural: widgets}}, versions: [{{\
+             name: v1, served: true, storage: true, schema: {{openAPIV3Schema: \
+             {{type: object, required: [{field}], properties: {{{field}: {{type: integer}}}}}}}}}}]}}\n"
+        );
+        fs::write(file.with_extension("draft"), text).unwrap();
+        fs::rename(file.with_extension("draft"), &file).unwrap();
+    };
+    save("size");
+    let api = cluster.up(&["--components", "api", "--apply", file.to_str().unwrap()]);
+    let read = |field: &str| api.find("/apis/example.com/v1/widgets/a").unwrap_or_default()[field].clone();
+    becomes(|| read("size"), 1);
+    // The old schema would refuse the new object.
+    save("weight");
+    becomes(|| read("weight"), 1);
+}
+
+#[test]
 fn edits_are_applied_and_a_bad_one_changes_nothing() {
     let mut cluster = cluster();
     let folder = cluster.folder().join("manifests");

@@ -2,6 +2,7 @@
 
 mod access_matrix;
 mod admission;
+mod aggregation;
 mod apply;
 mod authentication;
 mod confinement;
