@@ -130,7 +130,7 @@ fn legacy_resources(version: &Version<'_>) -> Value {
     let mut entries = Vec::new();
     for served @ Served { resource, .. } in &version.resources {
         let entry = |name: &str, singular: &str, kind: &str, verbs: &[&str]| json!({"name": name, "singularName": singular, "namespaced": resource.namespaced, "kind": kind, "verbs": verbs});
-        let mut own = entry(&resource.plural, resource.singular(), &resource.kind, resource.verbs);
+        let mut own = entry(&resource.plural, resource.singular(), &resource.kind, advertised_verbs(served));
         if resource.verbs.contains(&"watch") {
             own.set_at("storageVersionHash", storage_version_hash(served));
         }
@@ -146,6 +146,14 @@ fn legacy_resources(version: &Version<'_>) -> Value {
         }
     }
     json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version.api_version, "resources": entries})
+}
+
+/// A resource whose definition is being deleted offers only what it takes to empty it.
+fn advertised_verbs(served: &Served) -> &'static [&'static str] {
+    match &served.custom {
+        Some(custom) if custom.definition.is_terminating() => &["delete", "deletecollection", "get", "list", "watch"],
+        _ => served.resource.verbs,
+    }
 }
 
 /// Changes when objects come to be stored in another version, which tells a migrator to rewrite them.
@@ -193,7 +201,7 @@ fn aggregate(groups: &[Group<'_>]) -> Document {
     Document { bytes: text.into(), hash: format!("{:016X}", hasher.finish()) }
 }
 
-fn aggregated_resource(Served { resource, custom, .. }: &Served) -> Value {
+fn aggregated_resource(served @ Served { resource, custom, .. }: &Served) -> Value {
     // Upstream spells out the group and version of custom kinds only.
     let (group, version) = if custom.is_some() { (&*resource.group, &*resource.version) } else { ("", "") };
     let kind = |(group, version, kind): (&str, &str, &str)| json!({"group": group, "version": version, "kind": kind});
@@ -202,7 +210,7 @@ fn aggregated_resource(Served { resource, custom, .. }: &Served) -> Value {
         "responseKind": kind((group, version, &resource.kind)),
         "scope": if resource.namespaced { "Namespaced" } else { "Cluster" },
         "singularResource": resource.singular(),
-        "verbs": resource.verbs,
+        "verbs": advertised_verbs(served),
     });
     for subresource in resource.subresources {
         let kind = kind(if custom.is_some() {

@@ -75,6 +75,11 @@ impl Registry {
         drop((replaced, outdated));
     }
 
+    /// Has discovery made anew, after a change that replaced no resource.
+    pub fn forget_discovery(&self) {
+        self.custom.write().discovery = Arc::default();
+    }
+
     pub fn find(&self, group: &str, version: &str, plural: &str) -> Option<Arc<Served>> {
         self.find_builtin(group, version, plural).cloned().or_else(|| {
             let custom = self.custom.read();

@@ -11,14 +11,13 @@ use keelson_patch::managed;
 use keelson_primitives::{JsonExt, time};
 use keelson_store::{Collection, CommitError, Layout, Object, Revision};
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::DropGuard;
 
 use super::review::Webhook;
 use super::status::{self, ACCEPTED_NAMES, Facts};
-use super::{DEFINITIONS, Definition, cleanup};
+use super::{DEFINITIONS, Definition, cleanup, outline};
 use crate::registry::Served;
 use crate::server::{ApiServer, Shared};
 
@@ -110,7 +109,8 @@ impl Known {
         let definitions = &server.registry.builtin(DEFINITIONS).collection;
         // After a restart, no name may be granted before it is known who holds it.
         for stored in names.iter().filter_map(|name| definitions.get("", name)) {
-            let new = || Entry { accepted_names: accepted_names(&stored), ..Entry::default() };
+            let new =
+                || Entry { accepted_names: without_schemas(&stored).at(ACCEPTED_NAMES).clone(), ..Entry::default() };
             self.0.entry(stored.name().to_owned()).or_insert_with(new);
         }
         let mut failed = Vec::new();
@@ -150,7 +150,7 @@ impl Known {
         let (plural, group) = split(name);
         let instances =
             (!server.registry.is_builtin(name)).then(|| server.store.collection(Layout::custom(group, plural)));
-        let (old, now) = (stored.to_value(), time::now());
+        let (old, now) = (without_schemas(&stored), time::now());
         let mut new = old.clone();
         let facts = Facts {
             taken: self.neighbours(name).map(|(_, entry)| &entry.accepted_names).collect(),
@@ -160,6 +160,7 @@ impl Known {
         };
         status::update(&mut new, &facts);
         if stored.is_terminating() && !new.has("metadata.finalizers") {
+            new.copy_from(&stored.to_value(), "spec");
             server.store.commit(definitions.collection.delete_as(&new, stored.revision()).into()).await?;
             self.forget(server, name);
             return Ok(());
@@ -167,7 +168,9 @@ impl Known {
         let stored = if new == old {
             stored
         } else {
-            record_manager(definitions, &old, &mut new, &now);
+            let whole = stored.to_value();
+            new.copy_from(&whole, "spec");
+            record_manager(definitions, &whole, &mut new, &now);
             server.store.commit_one(definitions.collection.update(&new, stored.revision())).await?
         };
 
@@ -200,6 +203,11 @@ impl Entry {
             let definition = Arc::new(Definition::new(stored, tree, Webhook::of(server, tree.at("spec.conversion"))));
             server.registry.replace_custom(tree.name(), definition.resources(tree, &instances));
             retire(self.served.replace((definition, instances)));
+        }
+        // Not a new `Definition`, since that would end the watches which are to see the objects go.
+        if let Some((definition, _)) = self.served.as_ref().filter(|_| status::holds(tree, "Terminating")) {
+            definition.begin_terminating();
+            server.registry.forget_discovery();
         }
     }
 
@@ -240,13 +248,8 @@ fn split(name: &str) -> (&str, &str) {
     name.split_once('.').unwrap_or((name, ""))
 }
 
-/// Reads them without building the tree of the schemas.
-fn accepted_names(stored: &Object) -> Value {
-    #[derive(Deserialize)]
-    struct Outline {
-        status: Value,
-    }
-    serde_json::from_slice(stored.json()).map_or(Value::Null, |it: Outline| it.status.at("acceptedNames").clone())
+fn without_schemas(stored: &Object) -> Value {
+    outline::parse(stored.json()).unwrap_or_else(|| stored.to_value())
 }
 
 fn record_manager(definitions: &Served, old: &Value, new: &mut Value, now: &str) {

@@ -25,6 +25,7 @@ pub struct Definition {
     pub(super) versions: Vec<Version>,
     storage: usize,
     pub(super) webhook: Option<Webhook>,
+    is_terminating: AtomicBool,
     is_retired: AtomicBool,
 }
 
@@ -54,7 +55,7 @@ pub struct Custom {
 }
 
 impl Definition {
-    /// `tree` is `source` with the status that it is about to get.
+    /// `tree` is `source`, and need not have its schemas.
     pub(super) fn new(source: Arc<Object>, tree: &Value, webhook: Option<Webhook>) -> Self {
         let versions = tree.items_at("spec.versions");
         Self {
@@ -64,6 +65,7 @@ impl Definition {
             versions: versions.iter().map(|version| Version::new(tree.str_at("spec.group"), version)).collect(),
             storage: versions.iter().position(|version| version.bool_at("storage")).unwrap_or_default(),
             webhook,
+            is_terminating: AtomicBool::new(false),
             is_retired: AtomicBool::new(false),
         }
     }
@@ -111,6 +113,15 @@ impl Definition {
 
     pub fn list_kind(&self) -> &str {
         self.names.str_at("listKind")
+    }
+
+    /// Whether its objects are being deleted.
+    pub fn is_terminating(&self) -> bool {
+        self.is_terminating.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn begin_terminating(&self) {
+        self.is_terminating.store(true, Ordering::SeqCst);
     }
 
     /// Whether the definition has since been changed or removed.

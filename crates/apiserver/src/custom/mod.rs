@@ -10,6 +10,7 @@ mod controller;
 mod conversion;
 mod definition;
 mod json_path;
+mod outline;
 mod priority;
 mod reading;
 mod review;

@@ -8,7 +8,7 @@ use std::{io, mem, vec};
 use bytes::Bytes;
 use futures_util::stream;
 use http::StatusCode;
-use keelson_primitives::time::Timestamp;
+use keelson_primitives::time::{self, Timestamp};
 use keelson_primitives::{JsonExt, Status};
 use keelson_schema::protobuf::ListEncoder;
 use keelson_store::Object;
@@ -78,7 +78,7 @@ pub fn object_response(call: &Call<'_>, code: StatusCode, item: Item) -> Result<
             encode::tree(
                 encoding,
                 &if call.accepted.view == View::Table {
-                    scale_table(scale, call.accepted.meta_version())
+                    scale_table(scale, call.accepted.meta_version(), call.served.custom.is_some())
                 } else {
                     scale
                 },
@@ -90,18 +90,25 @@ pub fn object_response(call: &Call<'_>, code: StatusCode, item: Item) -> Result<
     Ok(encode::document(code, encoding, bytes))
 }
 
-fn scale_table(scale: Value, meta_version: &str) -> Value {
-    let columns = [
+fn scale_table(scale: Value, meta_version: &str, shows_age: bool) -> Value {
+    let mut cells =
+        vec![json!(scale.name()), json!(scale.int_at("spec.replicas")), json!(scale.int_at("status.replicas"))];
+    let mut columns = vec![
         ("Name", "string", "name", "The name of the object."),
         ("Desired", "integer", "", "The wanted number of replicas."),
         ("Available", "integer", "", "The observed number of replicas."),
     ];
-    let columns = columns.map(|(name, cell_type, format, description)| {
+    if shows_age {
+        let created = time::parse(scale.str_at("metadata.creationTimestamp"));
+        cells.push(created.map(|then| time::human_duration(Timestamp::now().duration_since(then).as_secs())).into());
+        columns.push(("Age", "date", "", "The time since the object was created."));
+    }
+    let columns = columns.into_iter().map(|(name, cell_type, format, description)| {
         json!({"name": name, "type": cell_type, "format": format, "description": description, "priority": 0})
     });
     let object = json!({"kind": "PartialObjectMetadata", "apiVersion": meta_version, "metadata": scale.at("metadata")});
-    let cells = json!([scale.name(), scale.int_at("spec.replicas"), scale.int_at("status.replicas")]);
-    let mut table = json!({"kind": "Table", "apiVersion": meta_version, "columnDefinitions": columns});
+    let mut table =
+        json!({"kind": "Table", "apiVersion": meta_version, "columnDefinitions": columns.collect::<Value>()});
     table.copy_from(&scale, "metadata.resourceVersion");
     table.set_at("rows", json!([{"cells": cells, "object": object}]));
     table

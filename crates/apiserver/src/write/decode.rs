@@ -90,6 +90,8 @@ impl Expected<'_> {
         let clears_managers = object.at(MANAGED_FIELDS).as_array().is_some_and(Vec::is_empty);
         let sent_empty = if self.schema(call).is_some() { Vec::new() } else { empty_lists::find(object) };
         let report = self.normalize(call, object).map_err(|error| error.to_string())?;
+        // Upstream finds the unknown fields of a custom object only after decoding it, and sorts them.
+        let source = source.filter(|_| self.schema(call).is_none());
         let dropped =
             source.map_or_else(|| report.strict_errors(duplicates), |json| report.strict_errors_in(json, duplicates));
         empty_lists::restore(object, &sent_empty);

@@ -47,6 +47,20 @@ async fn spec_status_and_scale_are_written_apart() {
     assert_eq!(scaled.at("status"), &json!({"replicas": 2, "selector": "a=b"}));
     assert_eq!(summary(api.get(A).await.expect(200)), [3, 4, 2]);
     api.send("PUT", &format!("{A}/scale"), &scale(10)).await.expect(422);
+
+    let table = api.get_as(&format!("{A}/scale"), "application/json;as=Table;g=meta.k8s.io;v=v1").await.expect(200);
+    assert_eq!(table["columnDefinitions"][3]["name"], "Age");
+    assert!(table["rows"][0]["cells"][3].is_string());
+}
+
+#[tokio::test]
+async fn unknown_fields_are_reported_sorted_after_those_of_the_metadata() {
+    let api = start().await;
+    let body = r#"{"apiVersion":"a.test/v1","kind":"Widget","spec":{"x":1},"b":1,"metadata":{"name":"a","z":1}}"#;
+    let answer = api.raw("POST", &format!("{WIDGETS}?fieldValidation=Strict"), &[("content-type", JSON)], body).await;
+    let status = answer.expect(400);
+    let faults = r#"unknown field "metadata.z", unknown field "b", unknown field "spec.x""#;
+    assert!(status.str_at("message").ends_with(faults), "{status}");
 }
 
 #[tokio::test]

@@ -124,16 +124,26 @@ async fn deletion_waits_for_the_finalizers_of_objects() {
     api.create(WIDGETS, widget("loose", json!({}))).await;
     let (mut widgets, mut definitions) = (api.watch(WIDGETS, "", JSON).await, api.watch(DEFINITIONS, "", JSON).await);
 
+    assert_eq!(api.get("/apis/a.test/v1").await.expect(200)["resources"][0].items_at("verbs").len(), 8);
     let deleted = api.delete(DEFINITION).await.expect(200);
     assert_eq!(deleted.at("metadata.finalizers"), &json!(["customresourcecleanup.apiextensions.k8s.io"]));
     assert_eq!(widgets.take(4).await[2..], ["MODIFIED held", "DELETED loose"]);
     assert_eq!(conditions(&api, DEFINITION).await[2], "Terminating True InstanceDeletionInProgress");
     api.send("POST", WIDGETS, &widget("late", json!({}))).await.expect(403);
+    let verbs = json!(["delete", "deletecollection", "get", "list", "watch"]);
+    assert_eq!(api.get("/apis/a.test/v1").await.expect(200)["resources"][0]["verbs"], verbs);
+    assert_eq!(api.get(DEFINITION).await.expect(200)["spec"], deleted["spec"], "a new status keeps the schemas");
 
     api.patch(&format!("{WIDGETS}/held"), MERGE, json!({"metadata": {"finalizers": null}})).await.expect(200);
     assert_eq!(widgets.take(1).await, ["DELETED held"]);
     assert_eq!(widgets.next().await, None);
-    while definitions.next().await.unwrap()["type"] != "DELETED" {}
+    let last = loop {
+        let event = definitions.next().await.unwrap();
+        if event["type"] == "DELETED" {
+            break event;
+        }
+    };
+    assert_eq!(last["object"]["spec"], deleted["spec"]);
     api.get(WIDGETS).await.expect(404);
     api.get("/apis/a.test").await.expect(404);
 }
