@@ -3,6 +3,8 @@
 //! `replace` may name a member that is not there, which then is added: webhooks do so for omitted fields. A missing
 //! member reads as null for `test` and `copy`. A negative index counts from the end.
 
+use std::fmt;
+
 use keelson_primitives::Status;
 use serde_json::Value;
 
@@ -16,8 +18,40 @@ const MAX_DEPTH: usize = 1000;
 /// Applies a JSON patch: 400 if it is not a list of objects, 413 if it is too long, and 422 if an operation fails.
 /// After an error `object` is half patched.
 pub fn json_patch(object: &mut Value, patch: Value) -> Result<(), Status> {
+    try_json_patch(object, patch).map_err(|error| match error {
+        JsonPatchError::Malformed(why) => Status::bad_request(why),
+        JsonPatchError::TooLong(why) => Status::too_large(why),
+        JsonPatchError::TestFailed(why) | JsonPatchError::Inapplicable(why) => {
+            let lead = "the server rejected our request due to an error in our request";
+            Status::from_code(422, format!("{lead}: {why}")).about("", "")
+        }
+    })
+}
+
+/// Why a JSON patch was not applied, with a description.
+#[derive(Debug)]
+pub enum JsonPatchError {
+    /// It is not a list of objects.
+    Malformed(String),
+    /// It has too many operations.
+    TooLong(String),
+    /// A `test` found another value.
+    TestFailed(String),
+    /// An operation could not be performed.
+    Inapplicable(String),
+}
+
+impl fmt::Display for JsonPatchError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Malformed(why) | Self::TooLong(why) | Self::TestFailed(why) | Self::Inapplicable(why)) = self;
+        formatter.write_str(why)
+    }
+}
+
+/// As [`json_patch`], for a patch that is not the body of a request.
+pub fn try_json_patch(object: &mut Value, patch: Value) -> Result<(), JsonPatchError> {
     let undecodable = |found: &Value| {
-        Status::bad_request(format!("error decoding patch: expected an array of objects, got {}", kind_of(found)))
+        JsonPatchError::Malformed(format!("error decoding patch: expected an array of objects, got {}", kind_of(found)))
     };
     let operations = match patch {
         Value::Array(operations) => operations,
@@ -26,7 +60,7 @@ pub fn json_patch(object: &mut Value, patch: Value) -> Result<(), Status> {
     };
     if operations.len() > MAX_OPERATIONS {
         let count = operations.len();
-        return Err(Status::too_large(format!(
+        return Err(JsonPatchError::TooLong(format!(
             "The allowed maximum operations in a JSON patch is {MAX_OPERATIONS}, got {count}"
         )));
     }
@@ -39,8 +73,8 @@ pub fn json_patch(object: &mut Value, patch: Value) -> Result<(), Status> {
         let value = operation["value"].take();
         patcher.perform(&operation, value).map_err(|why| {
             let (op, path) = (&operation["op"], &operation["path"]);
-            let lead = "the server rejected our request due to an error in our request";
-            Status::from_code(422, format!("{lead}: operation {at} ({op} at {path}): {why}")).about("", "")
+            let kind = if why == TEST_FAILED { JsonPatchError::TestFailed } else { JsonPatchError::Inapplicable };
+            kind(format!("operation {at} ({op} at {path}): {why}"))
         })?;
     }
     Ok(())
@@ -49,6 +83,7 @@ pub fn json_patch(object: &mut Value, patch: Value) -> Result<(), Status> {
 type Outcome<T = ()> = Result<T, &'static str>;
 
 const MISSING: &str = "the document has no such path";
+const TEST_FAILED: &str = "the test failed";
 
 struct Patcher<'a> {
     document: &'a mut Value,
@@ -69,7 +104,7 @@ impl Patcher<'_> {
                 self.replace(path, value)
             }
             "remove" => self.slot(path)?.remove().map(drop),
-            "test" => same(self.read(path)?, &value).then_some(()).ok_or("the test failed"),
+            "test" => same(self.read(path)?, &value).then_some(()).ok_or(TEST_FAILED),
             "copy" => {
                 let copy = self.read(from()?)?.clone();
                 self.charge(path, &copy)?;

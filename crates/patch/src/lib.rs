@@ -10,6 +10,6 @@ mod strategic;
 mod tests;
 mod tree;
 
-pub use json::json_patch;
+pub use json::{JsonPatchError, json_patch, try_json_patch};
 pub use merge::merge_patch;
 pub use strategic::strategic_patch;
