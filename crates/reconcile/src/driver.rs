@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,10 @@ use crate::{Key, Meta, MetaCache, MetadataOnly, WorkQueue};
 const WRITES_DEADLINE: Duration = Duration::from_secs(300);
 /// About a second of retries. Races resolve sooner, and are not worth a warning.
 const FAILURES_BEFORE_WARNING: u32 = 9;
+/// A pass that takes longer is probably waiting for a webhook or an extension, which other keys may not need.
+const SLOW_PASS: Duration = Duration::from_millis(500);
+/// How many slow passes of one controller may go on without a worker.
+const MAX_SLOW_PASSES: usize = 256;
 
 /// Brings the objects behind a key to their wanted state.
 pub trait Controller: Send + Sync + 'static {
@@ -91,23 +96,50 @@ impl Pass {
 pub async fn drive<C: Controller>(controller: C, queue: WorkQueue<C::Key>, stop: CancellationToken) {
     queue.measure_as(C::QUEUE);
     let controller = Arc::new(controller);
-    let workers = Arc::new(Semaphore::new(C::WORKERS));
+    let [workers, slow_lane] = [C::WORKERS, MAX_SLOW_PASSES].map(|count| Arc::new(Semaphore::new(count)));
     let dispatch = async {
         for cache in controller.caches() {
             cache.synced().await;
         }
         while let Ok(worker) = workers.clone().acquire_owned().await {
-            let work = Box::pin(work(controller.clone(), queue.clone(), queue.next().await, worker));
+            let work = Box::pin(work(controller.clone(), queue.clone(), queue.next().await, worker, slow_lane.clone()));
             tokio::spawn(stop.clone().run_until_cancelled_owned(work));
         }
     };
     stop.run_until_cancelled(dispatch).await;
 }
 
-async fn work<C: Controller>(controller: Arc<C>, queue: WorkQueue<C::Key>, key: C::Key, worker: OwnedSemaphorePermit) {
+/// Awaits `pass`. If it is slow, `worker` is traded for a place in `slow_lane` as soon as there is one.
+async fn making_way<F: Future>(
+    mut pass: Pin<&mut F>,
+    worker: &mut OwnedSemaphorePermit,
+    slow_lane: Arc<Semaphore>,
+) -> F::Output {
+    let place = async {
+        tokio::time::sleep(SLOW_PASS).await;
+        slow_lane.acquire_owned().await
+    };
+    tokio::select! {
+        biased;
+        output = pass.as_mut() => return output,
+        Ok(place) = place => *worker = place,
+    }
+    pass.await
+}
+
+async fn work<C: Controller>(
+    controller: Arc<C>,
+    queue: WorkQueue<C::Key>,
+    key: C::Key,
+    mut worker: OwnedSemaphorePermit,
+    slow_lane: Arc<Semaphore>,
+) {
     let mut pass = Pass::default();
     // A key that was never given back would never be worked on again.
-    let outcome = AssertUnwindSafe(controller.reconcile(&key, &mut pass)).catch_unwind().await;
+    let outcome = {
+        let reconciling = pin!(AssertUnwindSafe(controller.reconcile(&key, &mut pass)).catch_unwind());
+        making_way(reconciling, &mut worker, slow_lane).await
+    };
     let outcome = outcome.unwrap_or_else(|_| Err(Error::Request("the controller panicked".to_owned())));
     drop(worker);
     if let Some(delay) = pass.again_after {

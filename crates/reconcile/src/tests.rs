@@ -241,6 +241,18 @@ async fn a_key_waits_until_the_cache_has_seen_its_write() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn passes_that_hang_make_way_for_others_up_to_a_limit() {
+    let mut server = Server::new();
+    let (queue, _watch) = after_a_create(&mut server).await;
+    (0..1000).for_each(|number| queue.add(Key::new("ns", &number.to_string())));
+    let mut unanswered = Vec::new();
+    while let Ok(request) = timeout(Duration::from_secs(5), server.expect(CREATE)).await {
+        unanswered.push(request);
+    }
+    assert_eq!(unanswered.len(), Creator::WORKERS + 256);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_key_is_planned_again_if_its_write_never_shows() {
     let mut server = Server::new();
     let (_queue, _watch) = after_a_create(&mut server).await;
