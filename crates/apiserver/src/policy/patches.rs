@@ -2,6 +2,7 @@
 
 use keelson_expressions::Value as Cel;
 use keelson_patch::managed::merge_configuration;
+use keelson_patch::{JsonPatchError, try_json_patch};
 use keelson_primitives::JsonExt;
 use keelson_schema::Type;
 use serde_json::Value;
@@ -29,14 +30,11 @@ pub fn json_patch(object: &Value, value: &Cel<'_>) -> Result<Value, String> {
         }
     }
     let mut patched = object.clone();
-    match keelson_patch::json_patch(&mut patched, operations) {
+    match try_json_patch(&mut patched, operations) {
         Ok(()) if ["apiVersion", "kind"].iter().all(|key| patched.at(key) == object.at(key)) => Ok(patched),
         Ok(()) => Err("JSON Patch: apiVersion and kind may not be changed".into()),
-        Err(status) if status.message.ends_with("the test failed") => Ok(object.clone()),
-        Err(status) => {
-            let cause = status.message.find("operation ").map_or(&*status.message, |at| &status.message[at..]);
-            Err(format!("JSON Patch: {cause}"))
-        }
+        Err(JsonPatchError::TestFailed(_)) => Ok(object.clone()),
+        Err(error) => Err(format!("JSON Patch: {error}")),
     }
 }
 

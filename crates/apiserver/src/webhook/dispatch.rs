@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use futures_util::future::join_all;
-use keelson_patch::json_patch;
+use keelson_patch::try_json_patch;
 use keelson_primitives::{Status, names};
 use serde_json::{Value, json};
 
@@ -97,8 +97,7 @@ impl Turn<'_> {
             self.note("patch", json!({"patch": patch, "patchType": JSON_PATCH}));
         }
         let mut edited = Value::clone(&view.object);
-        json_patch(&mut edited, patch).map_err(|refusal| {
-            let why = refusal.message.split_once(": ").map_or(refusal.message.as_str(), |(_, why)| why);
+        try_json_patch(&mut edited, patch).map_err(|why| {
             Failure::Other(Status::internal(format!("the patch of admission webhook {name:?} does not apply: {why}")))
         })?;
         self.attributes.adopt(&view.version, edited).await.map(Some).map_err(Failure::Other)

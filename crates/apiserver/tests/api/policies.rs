@@ -257,6 +257,7 @@ async fn a_mutation_that_does_not_fit_follows_the_failure_policy() {
         (merge("Object{spec: Object.spec{colour: 'red'}}"),             ".spec.colour: field not declared in schema"),
         (merge("Object{spec: Object.status{}}"),                        r#"unexpected type name "Object.status", expected "Object.spec""#),
         (patch("[JSONPatch{op: 'remove', path: '/spec/nothing'}]"),     "denied request: JSON Patch: "),
+        (patch("[JSONPatch{op: 'test', path: '/no/such', value: 1}]"),  "the document has no such path"),
     ];
     for (mutation, phrase) in cases {
         edit(&api, "mutatingadmissionpolicies", json!({"mutations": [mutation], "failurePolicy": "Fail"})).await;
