@@ -60,7 +60,7 @@ impl Api {
     /// Starts any request. The other methods are for those that must succeed.
     pub fn call(&self, method: &str, path: &str) -> Call<'_> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.credentials.server));
-        let call = Call { api: self, request, body: Bytes::new() }.header("user-agent", "e2e");
+        let call = Call { api: self, request, body: Bytes::new() };
         match &self.credentials.token {
             Some(token) => call.header("authorization", &format!("Bearer {token}")),
             None => call,
@@ -185,7 +185,8 @@ impl Call<'_> {
 
     #[track_caller]
     fn open(self) -> Response<Incoming> {
-        let request = self.request.body(Full::new(self.body)).expect("a well-formed request");
+        let mut request = self.request.body(Full::new(self.body)).expect("a well-formed request");
+        request.headers_mut().entry("user-agent").or_insert(http::HeaderValue::from_static("e2e"));
         block_on(&self.api.runtime, self.api.sender.clone().send_request(request)).expect("an answer")
     }
 }

@@ -1,6 +1,6 @@
 //! The APIService of the built-in `metrics.k8s.io`, which must not stand in the way of a real metrics server.
 //!
-//! Upstream has no such object, so installers expect its name to be free. A patch or an apply needs no help.
+//! Upstream has no such object, so installers expect its name to be free.
 
 use std::sync::Arc;
 
@@ -20,12 +20,15 @@ fn stored(call: &Call<'_>) -> Option<Arc<Object>> {
     (stored.labels().get(AUTOMANAGED).is_some() && !stored.to_value().has("spec.service")).then_some(stored)
 }
 
+/// Whether the request names the stand-in. An apply that does meets no conflict, as if it were a create.
+pub fn is_target(call: &Call<'_>) -> bool {
+    call.target.name == METRICS && call.served.name == API_SERVICES && stored(call).is_some()
+}
+
 /// Whether a get must find nothing. Helm refuses to install a chart if one of its objects exists outside the release.
 pub fn is_hidden(call: &Call<'_>) -> bool {
-    call.target.name == METRICS
-        && call.served.name == API_SERVICES
+    is_target(call)
         && media::header(call.headers, USER_AGENT).get(..4).is_some_and(|agent| agent.eq_ignore_ascii_case("helm"))
-        && stored(call).is_some()
 }
 
 /// Creates an APIService. One that fails only because the stand-in has its name replaces the stand-in.

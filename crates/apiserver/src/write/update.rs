@@ -226,7 +226,8 @@ fn patched(subject: &Subject<'_>, change: Change, body: &[u8], live: Option<&Val
         if !duplicates.is_empty() && matches!(subject.options.field_validation, FieldValidation::Strict) {
             refuse_repeated_keys(body)?;
         }
-        object = managed::apply(&subject.manager(), live, patch, subject.call.query.flag("force"))?;
+        let is_forced = subject.call.query.flag("force") || crate::aggregation::stand_in::is_target(subject.call);
+        object = managed::apply(&subject.manager(), live, patch, is_forced)?;
     } else {
         object = live.cloned().unwrap_or_default();
         match change {

@@ -94,6 +94,16 @@ fn large_bodies_watches_and_upgrades_pass_through() {
 }
 
 #[test]
+fn a_watch_outlives_the_timeout_of_requests() {
+    let (_cluster, api, _extension) = with_extension(&API_ONLY);
+    let flunders = format!("{ROOT}/flunders");
+    api.create(&flunders, &json!({"metadata": {"name": "a"}}));
+    // No exchange with an extension is this quick.
+    let mut events = api.call("GET", &format!("{flunders}?watch=1&timeout=1ns")).events();
+    assert_eq!(events.next().unwrap()["object"].name(), "a");
+}
+
+#[test]
 fn discovery_and_openapi_include_the_extension_until_it_is_deleted() {
     let (_cluster, api, _extension) = with_extension(&API_ONLY);
     let version = discovered(&api, GROUP);
@@ -210,8 +220,10 @@ fn local_api_services_come_back_and_follow_definitions() {
 #[test]
 fn a_metrics_server_takes_over_however_it_is_installed_and_ours_returns() {
     let (_cluster, api, extension) = with_extension(&WITH_CONTROLLERS);
-    let (path, theirs) =
+    let (path, mut theirs) =
         (format!("{API_SERVICES}/v1beta1.metrics.k8s.io"), extension.api_service("metrics.k8s.io", "v1beta1"));
+    // Not the stand-in's, which an apply would conflict with.
+    theirs.set_at("spec.versionPriority", 7);
     let as_helm = || api.call("GET", &path).header("user-agent", "Helm/3.19.0").send().code;
     let install: [&dyn Fn() -> Value; 3] =
         [&|| api.create(API_SERVICES, &theirs), &|| api.patch(&path, &theirs), &|| {
