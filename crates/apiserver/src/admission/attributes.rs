@@ -39,7 +39,7 @@ impl Version {
             // A Scale, say, is the same in every version.
             _ => (own.api_version, own.kind),
         };
-        Types { group: &*resource.group, version: &*resource.version, resource: own.resource, api_version, kind }
+        Types { group: &resource.group, version: &resource.version, resource: own.resource, api_version, kind }
     }
 
     fn needs_conversion(&self, call: &Call<'_>) -> bool {

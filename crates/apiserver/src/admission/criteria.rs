@@ -122,7 +122,7 @@ impl Criteria {
         let served = rules.iter().find_map(|rule| {
             versions.iter().find(|other| {
                 let resource = &other.resource;
-                rule.matches(Facts { group: &*resource.group, version: &*resource.version, ..facts })
+                rule.matches(Facts { group: &resource.group, version: &resource.version, ..facts })
                     && (facts.subresource.is_empty() || resource.subresource(facts.subresource).is_some())
             })
         });

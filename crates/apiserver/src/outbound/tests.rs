@@ -134,7 +134,7 @@ fn faults_in_a_kubeconfig_are_named() {
         ("clusters: [cluster: {server: 'https://a', proxy-url: b}]",                 "`proxy-url` is not supported"),
         ("clusters: [cluster: {server: 'https://a', certificate-authority: gone}]",  "gone"),
         ("clusters: [cluster: {server: 'https://a', certificate-authority-data: YQ==}]", "any valid PEM"),
-        ("users: [user: {exec: {command: a}}]",                                      "`exec` is not supported"),
+        ("clusters: [cluster: {server: 'https://a'}]\nusers: [user: {exec: {}}]",    "`exec` is not supported"),
     ];
     for (content, complaint) in cases {
         fs::write(&file, content).unwrap();

@@ -15,14 +15,14 @@ use crate::wire::encode::builtin_type;
 /// All the objects in `files` by name, or the first fault.
 pub fn parse(plugin: Plugin, files: &Files, gates: &FeatureGates) -> Result<Vec<Value>, String> {
     let mut resources = keelson_kinds::served(gates);
-    resources.retain(|resource| plugin.kinds().contains(&&*resource.kind));
+    resources.retain(|resource| plugin.kinds().contains(&resource.kind));
     let mut found = BTreeMap::new();
     for (path, bytes) in &files.0 {
         let at = |fault: String| format!("{}: {fault}", path.display());
         for mut object in objects_in(bytes).map_err(at)? {
             let resource = resources
                 .iter()
-                .find(|it| object.str_at("kind") == &*it.kind && object.str_at("apiVersion") == it.api_version());
+                .find(|it| object.str_at("kind") == it.kind && object.str_at("apiVersion") == it.api_version());
             let Some(resource) = resource else {
                 let (given, kinds) =
                     ([object.str_at("apiVersion"), object.str_at("kind")], plugin.kinds().join(" or "));
@@ -80,7 +80,7 @@ fn objects_in(bytes: &[u8]) -> Result<Vec<Value>, String> {
 /// Does to `object` what a strict create does.
 fn prepare(resource: &Resource, object: &mut Value, gates: &FeatureGates) -> Result<(), String> {
     let subject = format!("{} {:?}", resource.kind, object.name());
-    let ty = builtin_type(&resource.api_version(), &resource.kind).map_err(|status| status.message)?;
+    let ty = builtin_type(&resource.api_version(), resource.kind).map_err(|status| status.message)?;
     let dropped = normalize(ty, object).map_err(|error| format!("{subject}: {error}"))?.strict_errors(&[]);
     if !dropped.is_empty() {
         return Err(format!("{subject}: strict decoding error: {}", dropped.join(", ")));
