@@ -45,6 +45,8 @@ pub(crate) enum Kind {
     Integer,
     Number,
     Boolean,
+    /// A type that does not exist, which no value has. Only a schema that is being refused has one.
+    Unknown,
     IntOrString,
 }
 
@@ -75,13 +77,15 @@ impl Kind {
             "integer" => Kind::Integer,
             "number" => Kind::Number,
             "boolean" => Kind::Boolean,
-            _ => Kind::Any,
+            "" => Kind::Any,
+            _ => Kind::Unknown,
         }
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Kind::Any => "",
+            Kind::Unknown => "unknown",
             Kind::Object => "object",
             Kind::Array => "array",
             Kind::String => "string",

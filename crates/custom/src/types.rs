@@ -29,7 +29,7 @@ impl Types {
             Kind::Object => return self.object(node, node.is_embedded, is_open),
             Kind::Any if !node.properties.is_empty() => return self.object(node, node.is_embedded, is_open),
             Kind::Array => return self.list(node, is_open),
-            Kind::Any | Kind::IntOrString => Layout::Any,
+            Kind::Any | Kind::IntOrString | Kind::Unknown => Layout::Any,
             // Apply takes any scalar for these, and leaves the refusal to validation.
             Kind::String if !matches!(node.constraints.format_name.as_str(), "" | "byte") => Layout::IntOrString,
             Kind::String => return self.string,

@@ -194,6 +194,7 @@ fn a_definition_needs_sound_rules_and_defaults() {
         (&format!("type: array, maxItems: 2000, {quadratic}"), "rules[0].rule Forbidden"),
         (&format!("type: array, {quadratic}"), "rules[0].rule Forbidden, rules[0].rule Forbidden, s Forbidden"),
         ("type: integer, default: a", "default TypeInvalid"),
+        ("type: whole, default: 1", "default TypeInvalid"),
         ("type: object, default: {z: 1}", "default Invalid"),
         ("type: integer, default: 1, x-validations: [{rule: self > 1}]", "default Invalid"),
         ("type: object, x-embedded-resource: true, default: {kind: K}", "default.apiVersion Required"),

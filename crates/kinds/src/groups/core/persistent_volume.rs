@@ -166,7 +166,8 @@ fn keeps_affinity(affinity: &Value, old: &Value) -> bool {
     let mut renamed = old.clone();
     for (term, new_term) in renamed.items_at_mut(TERMS).iter_mut().zip(affinity.items_at(TERMS)) {
         for (was, now) in term.items_at_mut("matchExpressions").iter_mut().zip(new_term.items_at("matchExpressions")) {
-            if RENAMED_LABELS.contains(&(was.str_at("key"), now.str_at("key"))) {
+            // A missing key is reported as invalid, and not also as a change.
+            if now.str_at("key").is_empty() || RENAMED_LABELS.contains(&(was.str_at("key"), now.str_at("key"))) {
                 was.copy_from(now, "key");
             }
         }
@@ -217,6 +218,11 @@ mod tests {
             ("/spec/csi/controllerExpandSecretRef", json!({"name": "a", "namespace": "b"}), &[]),
         ]);
         assert_eq!(row(&RESOURCE, &stored), "a|1Gi|RWO|Retain|Pending|||<unset>||5m|Filesystem");
+    }
+
+    #[test]
+    fn a_missing_key_is_not_a_change_of_affinity() {
+        assert!(keeps_affinity(&affinity(""), &affinity("one")) && !keeps_affinity(&affinity("two"), &affinity("one")));
     }
 
     #[test]
