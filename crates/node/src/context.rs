@@ -49,6 +49,8 @@ pub struct Context {
     pub workers: Mutex<HashMap<String, Handle>>,
     /// Asks for a look at whether the Node's status is still true.
     pub status_due: Arc<Notify>,
+    /// Cancelled once each pod of the first list from the API has its worker.
+    pub pods_known: CancellationToken,
     /// Holds the Node, once that is registered. Static pods run before.
     pub record: SetOnce<Cache<NodeRecord>>,
     /// The machine is going down, so the Node is not Ready and takes no pods.
@@ -81,6 +83,7 @@ impl Context {
             pressures: Pressures::default(),
             workers: Mutex::default(),
             status_due: Arc::default(),
+            pods_known: CancellationToken::new(),
             record: SetOnce::new(),
             shutting_down: AtomicBool::new(false),
             pods_changed: Notify::new(),

@@ -80,6 +80,7 @@ async fn manage(
                     pods.subscribe(move |old, new| drop(sender.send((old.cloned(), new.cloned()))));
                 }
                 manager.take_over(std::iter::from_fn(|| changes.try_recv().ok()).collect()).await;
+                context.pods_known.cancel();
                 let context = context.clone();
                 record.subscribe(move |_, _| context.room_changed.notify_one());
             }

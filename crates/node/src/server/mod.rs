@@ -43,7 +43,8 @@ pub async fn serve(context: Arc<Context>, io: Box<dyn Connection>) {
 async fn route(context: &Context, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
     let (uri, method) = (request.uri().clone(), request.method().clone());
     let (path, query) = (segments(uri.path()), Query::of(&uri));
-    let snapshot = |namespace, name, uid| find(context, namespace, name, uid).map(|pod| pod.borrow().clone());
+    let snapshot =
+        async |namespace, name, uid| find(context, namespace, name, uid).await.map(|pod| pod.borrow().clone());
     match (&method, &path[..]) {
         (&Method::GET, ["healthz"] | ["healthz", "ping"]) => Ok(messages::text("ok")),
         (&Method::GET, ["configz"]) => Ok(messages::json(&reports::configuration(context))),
@@ -62,26 +63,26 @@ async fn route(context: &Context, request: Request<Incoming>) -> Result<Response
         }
         (&Method::GET, ["logs", below @ ..]) => system_logs::serve(Path::new(SYSTEM_LOGS), below, &query).await,
         (&Method::GET, ["containerLogs", namespace, pod, container]) => {
-            logs::serve(context, find(context, namespace, pod, None)?, container, &query).await
+            logs::serve(context, find(context, namespace, pod, None).await?, container, &query).await
         }
         (&Method::GET | &Method::POST, ["exec", namespace, pod, uid @ .., container]) if uid.len() < 2 => {
-            streams::exec(context, &snapshot(namespace, pod, uid.first())?, container, &query, request)
+            streams::exec(context, &snapshot(namespace, pod, uid.first()).await?, container, &query, request)
         }
         (&Method::GET | &Method::POST, ["attach", namespace, pod, uid @ .., container]) if uid.len() < 2 => {
-            streams::attach(context, &snapshot(namespace, pod, uid.first())?, container, &query, request)
+            streams::attach(context, &snapshot(namespace, pod, uid.first()).await?, container, &query, request)
         }
         (&Method::GET | &Method::POST, ["portForward", namespace, pod, uid @ ..]) if uid.len() < 2 => {
-            streams::port_forward(context, &snapshot(namespace, pod, uid.first())?, &query, request)
+            streams::port_forward(context, &snapshot(namespace, pod, uid.first()).await?, &query, request)
         }
         (&Method::POST, ["run", namespace, pod, uid @ .., container]) if uid.len() < 2 => {
-            streams::run(context, &snapshot(namespace, pod, uid.first())?, container, &query).await
+            streams::run(context, &snapshot(namespace, pod, uid.first()).await?, container, &query).await
         }
         _ => Err(Failure(StatusCode::NOT_FOUND, format!("this node does not serve {method} {}", uri.path()))),
     }
 }
 
 /// A pod that is still ending may share its name with its successor, which is the one that is meant.
-fn find(
+async fn find(
     context: &Context,
     namespace: &str,
     name: &str,
@@ -91,8 +92,14 @@ fn find(
         let metadata = &snapshot.pod.metadata;
         metadata.name == name && metadata.namespace == namespace && uid.is_none_or(|uid| metadata.uid == *uid)
     };
-    let workers = context.workers.lock();
-    let found = workers.values().map(|worker| &worker.snapshot).filter(|snapshot| is_meant(&snapshot.borrow()));
-    let found = found.min_by_key(|snapshot| snapshot.borrow().pod.is_deleted());
-    found.cloned().ok_or_else(|| Failure::not_found(format!("pod {name:?} does not exist")))
+    let look = || {
+        let workers = context.workers.lock();
+        let found = workers.values().map(|worker| &worker.snapshot).filter(|snapshot| is_meant(&snapshot.borrow()));
+        found.min_by_key(|snapshot| snapshot.borrow().pod.is_deleted()).cloned()
+    };
+    if look().is_none() {
+        // Just after a start, a pod may run that the node has not taken back yet. The API server may also be away.
+        _ = tokio::time::timeout(std::time::Duration::from_secs(5), context.pods_known.cancelled()).await;
+    }
+    look().ok_or_else(|| Failure::not_found(format!("pod {name:?} does not exist")))
 }
